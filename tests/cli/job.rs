@@ -1,13 +1,13 @@
 //! Signals, launchers and memory, as far as they need no GPU. `tests/ranks.rs` has the rest.
 
-use crate::runs::{QUICK, metrics, scratch};
+use crate::runs::{QUICK, scratch};
 
 #[cfg(unix)]
 #[test]
 fn a_signal_saves_and_exits_with_its_number() {
     use std::process::{Command, Stdio};
 
-    use crate::runs::await_a_step;
+    use crate::runs::{await_a_step, metrics};
 
     for (signal, code) in [("INT", 130), ("TERM", 143)] {
         let scratch = scratch();

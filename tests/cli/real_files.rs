@@ -6,7 +6,7 @@ use std::process::Stdio;
 use flate2::write::GzEncoder;
 use serde_json::json;
 
-use crate::runs::{QUICK, snapshot};
+use crate::runs::snapshot;
 use crate::scratch::Scratch;
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -173,6 +173,7 @@ mod in_bounded_memory {
     use serde_json::Value;
 
     use super::*;
+    use crate::runs::QUICK;
 
     const LIMIT: &str = "export RAYON_NUM_THREADS=2; ulimit -d 100000";
 

@@ -49,6 +49,7 @@ pub fn assert_same_run(scratch: &Scratch, [first, second]: [&str; 2]) {
 }
 
 /// Waits until `run` has logged a step. `process` must not end first.
+#[cfg_attr(not(unix), allow(dead_code, reason = "only tests that send signals wait"))]
 pub fn await_a_step(scratch: &Scratch, run: &str, process: &mut Child) {
     while fs::metadata(scratch.path(&format!("{run}/metrics.jsonl"))).map_or(0, |file| file.len()) == 0 {
         assert_eq!(process.try_wait().unwrap(), None);

@@ -83,7 +83,7 @@ impl StateLayout {
         for slot in &self.slots {
             let mut lines = vec![Line::default(); slot.lines];
             copy(isa, slot.of(open(state)), RowMut::of(&mut lines));
-            bytes.extend(bytemuck::cast_slice(&lines));
+            bytes.extend_from_slice(bytemuck::cast_slice(&lines));
         }
         bytes
     }
