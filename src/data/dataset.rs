@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
@@ -98,7 +97,7 @@ impl Dataset {
         let mut splits = BTreeMap::new();
         for (name, listed) in manifest.splits {
             let path = folder.join(name.file_name());
-            let split = Split::open(&File::open(&path).map_err(Error::io(&path))?, &path, &vocabulary)?;
+            let split = Split::open(&path, &vocabulary)?;
             if fingerprint(&split) != listed {
                 return Err(Error::file(&path, format!("is not the shard that {MANIFEST} lists")));
             }

@@ -11,7 +11,7 @@ use super::encode::{count_and_encode, encode};
 use super::shard::ShardWriter;
 use super::text::STDIN;
 use super::vocabulary::MARKERS;
-use super::{Dataset, SplitName, Tokenizer, Unit, Vocabulary};
+use super::{Dataset, Split, SplitName, Tokenizer, Unit, Vocabulary};
 use crate::atomic::Staged;
 use crate::error::{Error, Result, ensure};
 
@@ -170,8 +170,12 @@ fn prepare_into(options: &PrepareOptions, out: &Path, report: &mut dyn FnMut(u64
     // A full disk may show only now, and must do so before any file has its name.
     staged.iter().try_for_each(|file| file.file().sync_all()).map_err(Error::io(out))?;
     check_vacant(out)?;
+    // Not every system renames a file that is mapped.
+    let names: Vec<SplitName> = dataset.splits.into_keys().collect();
     staged.into_iter().try_for_each(Staged::commit)?;
-    Ok(dataset)
+    let splits =
+        names.into_iter().map(|name| Ok((name, Split::open(&out.join(name.file_name()), &dataset.vocabulary)?)));
+    Ok(Dataset { splits: splits.collect::<Result<_>>()?, ..dataset })
 }
 
 fn temporary_shard(name: SplitName) -> Result<ShardWriter> {

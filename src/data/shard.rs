@@ -111,8 +111,12 @@ impl Split {
         self.header.oov
     }
 
-    /// Maps `file`, which errors call `path`.
-    pub(super) fn open(file: &File, path: &Path, vocabulary: &Vocabulary) -> Result<Split> {
+    pub(super) fn open(path: &Path, vocabulary: &Vocabulary) -> Result<Split> {
+        Split::map(&File::open(path).map_err(Error::io(path))?, path, vocabulary)
+    }
+
+    /// Errors call the file `path`.
+    fn map(file: &File, path: &Path, vocabulary: &Vocabulary) -> Result<Split> {
         // SAFETY: gcnn never writes to a finished shard, and nobody else may while it is mapped.
         let map = unsafe { Mmap::map(file) }.map_err(Error::io(path))?;
         let (header, layout) = read_header(&map, path)?;

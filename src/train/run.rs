@@ -227,6 +227,8 @@ impl Drop for Run {
         // Failures are ignored: a folder that someone else has filled meanwhile stays.
         if self.lock.is_some() && !is_run(&self.folder) {
             let _ = fs::remove_file(self.folder.join(LOCK));
+            // On NFS and Windows, a removed file can keep its folder from being empty until it is closed.
+            self.lock = None;
             self.created.iter().for_each(|folder| drop(fs::remove_dir(folder)));
         }
     }

@@ -126,6 +126,7 @@ mod tests {
         let mut first = EventFile::open_after(folder.path(), 0).unwrap();
         [1, 127, 128, 128, 1 << 40].into_iter().for_each(|step| first.log(step, &[("loss", 0.5)]).unwrap());
         let whole = fs::read(&first.path).unwrap();
+        drop(first);
         let mut altered = whole.clone();
         altered[whole.len() - 5] ^= 1;
         for (bytes, step, expected) in [
@@ -137,12 +138,12 @@ mod tests {
             (&altered, u64::MAX, &[1, 127, 128, 128]),
             (&[0xff; 40], u64::MAX, &[]),
         ] {
-            let older = EventFile::open_after(folder.path(), 0).unwrap();
-            fs::write(&older.path, bytes).unwrap();
+            let older = EventFile::open_after(folder.path(), 0).unwrap().path;
+            fs::write(&older, bytes).unwrap();
             let newer = EventFile::open_after(folder.path(), step).unwrap();
             let steps: Vec<u64> = records(&fs::read(&newer.path).unwrap()).map(|(step, _)| step).collect();
             assert_eq!(steps, [&[0, 0], expected].concat());
-            assert!(newer.path > older.path && folder.path().read_dir().unwrap().count() == 1);
+            assert!(newer.path > older && folder.path().read_dir().unwrap().count() == 1);
         }
     }
 }

@@ -57,9 +57,9 @@ fn the_peak_is_two_finite_rates_of_the_cpu() {
 #[test]
 fn latency_has_a_row_for_each_model_and_case() {
     let scratch = scratch();
-    scratch.run(&format!("train text --out <run>& --steps 1 {QUICK}")).succeeded();
+    scratch.run(&format!("train text --out cat&dog --steps 1 {QUICK}")).succeeded();
     let rows = |flags: &str| {
-        let records = scratch.run(&format!("bench latency <run>& {flags} {ONCE} --json")).records();
+        let records = scratch.run(&format!("bench latency cat&dog {flags} {ONCE} --json")).records();
         assert!(records.iter().all(|row| number(&row["p99_seconds"]) >= number(&row["median_seconds"])));
         records
             .iter()
@@ -72,8 +72,8 @@ fn latency_has_a_row_for_each_model_and_case() {
     assert_eq!(rows("--cases token --length 4"), ["token 1x1", "sweep 1x4"]);
     let [svg, tables] =
         ["svg", "md"].map(|kind| String::from_utf8(scratch.read(&format!("plots/latency.{kind}"))).unwrap());
-    assert!(svg.contains("&lt;run&gt;&amp;") && svg.matches("<circle").count() == 5);
-    assert!(tables.contains("| <run>& |") && tables.contains("cuDNN was not measured"), "{tables}");
+    assert!(svg.contains("cat&amp;dog") && svg.matches("<circle").count() == 5);
+    assert!(tables.contains("| cat&dog |") && tables.contains("cuDNN was not measured"), "{tables}");
 }
 
 #[test]

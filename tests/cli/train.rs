@@ -1,5 +1,6 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::path::MAIN_SEPARATOR;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
@@ -17,8 +18,8 @@ fn with_no_arguments_it_learns_the_built_in_corpus() {
     let record = scratch.run("train --json").record();
     let [found, best] = ["valid_perplexity", "best_perplexity"].map(|key| record[key].as_f64().unwrap());
     assert!(found > best && found < 1.15 * best, "{record}");
-    assert_eq!(record["run"], "runs/1");
-    assert_eq!(scratch.run("train --steps 1 --json").record()["run"], "runs/2");
+    assert_eq!(record["run"], format!("runs{MAIN_SEPARATOR}1"));
+    assert_eq!(scratch.run("train --steps 1 --json").record()["run"], format!("runs{MAIN_SEPARATOR}2"));
 }
 
 #[test]

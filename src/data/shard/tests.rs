@@ -14,7 +14,7 @@ fn shard_of(text: &str) -> (Vec<u8>, Arc<Vocabulary>) {
 fn open(bytes: &[u8], vocabulary: &Vocabulary) -> Result<Split> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).unwrap();
-    Split::open(&file, Path::new("x.shard"), vocabulary)
+    Split::map(&file, Path::new("x.shard"), vocabulary)
 }
 
 fn refusal(bytes: &[u8], vocabulary: &Vocabulary) -> String {

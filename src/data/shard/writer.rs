@@ -60,7 +60,7 @@ impl ShardWriter {
         header.checksum = header.expected_checksum();
         self.write_at(layout.checksums.start, cast_slice(&checksums)).map_err(&failed)?;
         self.write_at(0, bytes_of(&header)).map_err(&failed)?;
-        Split::open(&self.file, &self.path, vocabulary)
+        Split::map(&self.file, &self.path, vocabulary)
     }
 
     /// Renumbers the ids and writes the line ends. Returns the checksums of both.

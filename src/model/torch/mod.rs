@@ -29,10 +29,10 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// Parses the objects, and reads no tensor.
     pub fn open(path: &Path) -> Result<Checkpoint> {
-        let file = File::open(path).map_err(Error::io(path))?;
-        if !file.metadata().map_err(Error::io(path))?.is_file() {
+        if !path.metadata().map_err(Error::io(path))?.is_file() {
             return Err(Error::file(path, "not a PyTorch checkpoint, which is a regular file"));
         }
+        let file = File::open(path).map_err(Error::io(path))?;
         // SAFETY: the map is only read. As with any mapped file, another process must not change it meanwhile.
         Checkpoint::parse(path, unsafe { Mmap::map(&file) }.map_err(Error::io(path))?)
     }
