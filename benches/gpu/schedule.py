@@ -5,14 +5,14 @@ import re
 import shlex
 import time
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .bundle import Refusal
 from .parts import Part, Stage
-from .process import Ending, execute
+from .process import POLL_SECONDS, Ending, execute
 from .results import Results, Status, parse_record
 
 # The lines with which the doctor, the tests and the sanitizer sum up.
@@ -50,7 +50,7 @@ class Schedule:
             lines = (json.dumps(record) + "\n" for record in self.results.records("peer"))
             self.peer_results.write_text("".join(lines))
             with ThreadPoolExecutor(len(parts) + 1 if stage is Stage.CHECKS else self.lanes) as pool:
-                list(pool.map(self.consider, [part for part in parts if part.stage is stage]))
+                await_all([pool.submit(self.consider, part) for part in parts if part.stage is stage])
         for part in self.postponed:
             self.attempt(part)
 
@@ -100,6 +100,14 @@ class Schedule:
                 details.append(problem)
         self.results.add_log(part.name, log)
         return status, "; ".join(dict.fromkeys(details))
+
+
+def await_all(futures: list[Future[None]]) -> None:
+    """Polls, since only the main thread runs signal handlers, and a signal that a worker receives does not wake it."""
+    while wait(futures, POLL_SECONDS).not_done:
+        pass
+    for future in futures:
+        future.result()
 
 
 def fault(ending: Ending, proof: str) -> str | None:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import unittest
 import zipfile
@@ -17,7 +18,7 @@ from unittest import mock
 from gpu import pack
 from gpu.bundle import REPOSITORY, Bundle, Refusal
 from gpu.parts import Part, Site, Stage, all_parts
-from gpu.process import has_live_member
+from gpu.process import execute, has_live_member
 from gpu.results import Results
 from gpu.schedule import Schedule, select
 from gpu.sizes import FULL
@@ -43,6 +44,15 @@ class InFolder(unittest.TestCase):
         self.warnings = self.enterContext(contextlib.redirect_stderr(io.StringIO()))
 
 
+class Processes(unittest.TestCase):
+    def test_a_stopped_command_leaves_no_child(self):
+        lines, script = [], "trap '' TERM; sleep 600 & echo $$; sleep 600"
+        ending = execute(["sh", "-c", script], os.environ, must_stop=lambda: bool(lines), on_line=lines.append)
+        self.assertIsNone(ending.code)
+        self.assertFalse(has_live_member(int(lines[0])))
+        self.assertTrue(has_live_member(os.getpgrp()))
+
+
 class Scheduling(InFolder):
     def call(self, *parts, seconds=60):
         """Each part's status, in the order in which they began, as it is read back."""
@@ -55,15 +65,13 @@ class Scheduling(InFolder):
 
     def test_a_bad_part_costs_no_other(self):
         statuses = self.call(
-            shell("hangs", """echo "{\\"group\\": $$}"; trap '' TERM; sleep 600 & sleep 600""", limit=0.5),
+            shell("hangs", "sleep 600", limit=0.1),
             shell("fails", "echo why >&2; exit 3"),
             Part("absent", Stage.GCNN, 60, [[str(self.folder / "nothing")]]),
             shell("lacks", "true", missing="no PyTorch"),
             shell("passes", "echo fine"),
         )
         self.assertEqual([status for _, status in statuses], ["timed out", "failed", "failed", "missing", "passed"])
-        self.assertFalse(has_live_member(self.results.parts["hangs"].records[0]["group"]))
-        self.assertTrue(has_live_member(os.getpgrp()))
         self.assertEqual(self.results.parts["fails"].detail, "exit status 3: why")
         with zipfile.ZipFile(self.folder / "logs.zip") as logs:
             self.assertIn("\nwhy\n", logs.read("1/fails.log").decode())
@@ -102,6 +110,17 @@ class Scheduling(InFolder):
         self.assertEqual({status for _, status in self.call(*chosen)}, {"passed"})
         self.assertEqual((len(self.results.calls), self.results.parts["a"].records), (3, [{"n": 1}]))
         self.assertRaisesRegex(Refusal, "matches none", select, every, ["z"], self.results, resume=False)
+
+    def test_a_signal_is_handled_whichever_thread_receives_it(self):
+        handled = self.folder / "handled"
+        self.addCleanup(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, lambda *_: handled.touch()))
+        part = shell("waits", f"echo ready; until [ -e {handled} ]; do sleep 0.02; done")
+
+        def signal_this_worker(_line):
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+        with mock.patch("gpu.schedule.parse_record", signal_this_worker):
+            self.assertEqual(self.call(part), [("waits", "passed")])
 
     def test_unlike_results_are_not_mixed(self):
         self.call()
