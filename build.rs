@@ -1,6 +1,7 @@
 //! Compiles each file in `kernels/` to a fatbin, and writes the table that embeds them. Without nvcc the table is empty
-//! and the build is CPU-only.
+//! and the build is CPU-only. It also names the commit, for benchmarks' records.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::Mutex;
@@ -8,6 +9,10 @@ use std::{env, fs, thread};
 
 /// Machine code and PTX for each. Cards newer than Hopper compile the `compute_80` PTX when they load it.
 const ARCHITECTURES: [&str; 2] = ["80", "90a"];
+/// What the product is built from. A change to any of them marks the commit as modified.
+const SOURCES: [&str; 5] = ["kernels", "src", "build.rs", "Cargo.toml", "Cargo.lock"];
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 fn main() -> ExitCode {
     println!("cargo::rustc-check-cfg=cfg(cuda)");
@@ -15,6 +20,7 @@ fn main() -> ExitCode {
     for variable in ["NVCC", "CUDA_HOME", "CUDA_PATH", "GCNN_REQUIRE_CUDA"] {
         println!("cargo::rerun-if-env-changed={variable}");
     }
+    println!("cargo::rustc-env=GCNN_COMMIT={}", commit().unwrap_or_default());
     match build() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -24,84 +30,163 @@ fn main() -> ExitCode {
     }
 }
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+/// `None` outside a checkout. Sources that were unpacked inside another project's checkout must not take its commit.
+fn commit() -> Option<String> {
+    let git = |arguments: &[&str]| {
+        let output = Command::new("git").arg("--no-optional-locks").args(arguments).output().ok()?;
+        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    };
+    if !Path::new(".git").exists() {
+        return None;
+    }
+    // The log of HEAD grows with every commit and every checkout.
+    let log = git(&["rev-parse", "--git-path", "logs/HEAD"])?;
+    for watched in SOURCES.into_iter().chain([log.as_str()]).filter(|path| Path::new(path).exists()) {
+        println!("cargo::rerun-if-changed={watched}");
+    }
+    let hash = git(&["rev-parse", "--short=12", "HEAD"])?;
+    let changes = git(&[&["status", "--porcelain", "--"][..], &SOURCES].concat())?;
+    Some(if changes.is_empty() { hash } else { format!("{hash}-modified") })
+}
 
 fn build() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let (mut table, mut architectures, mut compiler) = (String::new(), String::new(), String::new());
-    match find_nvcc() {
-        Ok(nvcc) => {
-            let mut sources = fs::read_dir("kernels")?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-            sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
-            sources.sort();
-            compile_all(&nvcc, &sources, &out)?;
-            for name in sources.iter().map(|source| stem(source)) {
-                table += &format!("({name:?}, &Aligned(*include_bytes!({:?}))),\n", out.join(format!("{name}.fatbin")));
-            }
-            architectures = ARCHITECTURES.map(|architecture| format!("sm_{architecture}")).join(", ");
-            compiler = nvcc.display().to_string();
-            println!("cargo::rustc-cfg=cuda");
-        }
+    let nvcc = match Nvcc::find() {
+        Ok(nvcc) => Some(nvcc),
         Err(reason) if env::var("GCNN_REQUIRE_CUDA").is_ok_and(|value| value == "1") => {
             return Err(format!("GCNN_REQUIRE_CUDA is set, but {reason}").into());
         }
-        Err(reason) => println!("cargo::warning=building for the CPU only: {reason}"),
+        Err(reason) => {
+            println!("cargo::warning=building for the CPU only: {reason}");
+            None
+        }
+    };
+    let mut table = String::new();
+    let mut architectures = String::new();
+    let mut all_inputs = DefaultHasher::new();
+    if let Some(nvcc) = &nvcc {
+        let units = units(nvcc)?;
+        compile_all(nvcc, &units, &out)?;
+        for Unit { name, inputs, .. } in &units {
+            let fatbin = out.join(format!("{name}.fatbin"));
+            table += &format!("({name:?}, &Aligned(*include_bytes!({fatbin:?}))),\n");
+            inputs.hash(&mut all_inputs);
+        }
+        architectures = ARCHITECTURES.map(|architecture| format!("sm_{architecture}")).join(", ");
+        println!("cargo::rustc-cfg=cuda");
     }
+    let Nvcc { path, version } = nvcc.unwrap_or_default();
     println!("cargo::rustc-env=GCNN_ARCHITECTURES={architectures}");
-    println!("cargo::rustc-env=GCNN_NVCC={compiler}");
-    println!("cargo::rustc-env=GCNN_NVCC_VERSION={}", version(Path::new(&compiler)).unwrap_or(0));
+    println!("cargo::rustc-env=GCNN_NVCC={}", path.display());
+    println!("cargo::rustc-env=GCNN_NVCC_VERSION={version}");
+    println!("cargo::rustc-env=GCNN_KERNELS_HASH={:016x}", all_inputs.finish());
     Ok(fs::write(out.join("fatbins.rs"), format!("&[\n{table}]\n"))?)
 }
 
-/// An nvcc that the user named is used as it is. One that is merely found is skipped if it is too old.
-fn find_nvcc() -> std::result::Result<PathBuf, &'static str> {
-    if let Some(named) = env::var_os("NVCC") {
-        return if named.is_empty() { Err("NVCC is empty") } else { Ok(named.into()) };
+#[derive(Default)]
+struct Nvcc {
+    path: PathBuf,
+    /// As the driver counts: 1000 · major + 10 · minor. It is 0 if the compiler did not say.
+    version: u32,
+}
+
+impl Nvcc {
+    /// An nvcc that the user named is used as it is. One that is merely found is skipped if it is too old.
+    fn find() -> std::result::Result<Nvcc, &'static str> {
+        if let Some(named) = env::var_os("NVCC") {
+            return if named.is_empty() { Err("NVCC is empty") } else { Ok(Nvcc::at(named.into())) };
+        }
+        let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os);
+        let candidates = homes
+            .map(|home| Path::new(&home).join("bin/nvcc"))
+            .chain(["nvcc", "/usr/local/cuda/bin/nvcc"].map(PathBuf::from));
+        candidates.map(Nvcc::at).find(|nvcc| nvcc.version >= 12_000).ok_or("no nvcc of CUDA 12 or later was found")
     }
-    let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os);
-    let mut candidates = homes
-        .map(|home| Path::new(&home).join("bin/nvcc"))
-        .chain(["nvcc", "/usr/local/cuda/bin/nvcc"].map(PathBuf::from));
-    candidates.find(|nvcc| version(nvcc) >= Some(12_000)).ok_or("no nvcc of CUDA 12 or later was found")
+
+    fn at(path: PathBuf) -> Nvcc {
+        let version = || {
+            let banner = String::from_utf8(Command::new(&path).arg("--version").output().ok()?.stdout).ok()?;
+            let (major, minor) = banner.split("release ").nth(1)?.split(',').next()?.split_once('.')?;
+            Some(1000 * major.parse::<u32>().ok()? + 10 * minor.parse::<u32>().ok()?)
+        };
+        Nvcc { version: version().unwrap_or(0), path }
+    }
+
+    fn flags(&self) -> Vec<String> {
+        let mut flags =
+            ["-fatbin", "-std=c++17", "-O3", "-Xptxas=-v", "-Xfatbin=-compress-all"].map(String::from).to_vec();
+        flags.extend(ARCHITECTURES.map(|a| format!("-gencode=arch=compute_{a},code=[sm_{a},compute_{a}]")));
+        // With line numbers, the ptxas of CUDA 12.0 crashes on some of Hopper's kernels.
+        if self.version != 12_000 {
+            flags.push("-lineinfo".into());
+        }
+        flags
+    }
 }
 
-/// As the driver counts: 1000 · major + 10 · minor.
-fn version(nvcc: &Path) -> Option<u32> {
-    let banner = String::from_utf8(Command::new(nvcc).arg("--version").output().ok()?.stdout).ok()?;
-    let (major, minor) = banner.split("release ").nth(1)?.split(',').next()?.split_once('.')?;
-    Some(1000 * major.parse::<u32>().ok()? + 10 * minor.parse::<u32>().ok()?)
+/// One `.cu` file.
+struct Unit {
+    name: String,
+    source: PathBuf,
+    /// A hash of all that its fatbin depends on.
+    inputs: u64,
 }
 
-fn stem(source: &Path) -> String {
-    source.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+fn units(nvcc: &Nvcc) -> Result<Vec<Unit>> {
+    let mut sources = fs::read_dir("kernels")?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
+    sources.sort();
+    let unit = |source: PathBuf| {
+        let mut hasher = DefaultHasher::new();
+        (nvcc.version, nvcc.flags()).hash(&mut hasher);
+        hash_with_headers(&source, &mut Vec::new(), &mut hasher)?;
+        let name = source.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Unit { name, source, inputs: hasher.finish() })
+    };
+    sources.into_iter().map(unit).collect()
 }
 
-fn compile_all(nvcc: &Path, sources: &[PathBuf], out: &Path) -> Result<()> {
-    let queue = Mutex::new(sources.iter());
+fn hash_with_headers(file: &Path, seen: &mut Vec<PathBuf>, hasher: &mut DefaultHasher) -> Result<()> {
+    let path = file.canonicalize().map_err(|error| format!("cannot read {}: {error}", file.display()))?;
+    if seen.contains(&path) {
+        return Ok(());
+    }
+    let text = fs::read_to_string(&path)?;
+    text.hash(hasher);
+    seen.push(path);
+    let includes = text.lines().filter_map(|line| line.trim_start().strip_prefix("#include \"")?.split('"').next());
+    includes.into_iter().try_for_each(|header| hash_with_headers(&file.with_file_name(header), seen, hasher))
+}
+
+fn compile_all(nvcc: &Nvcc, units: &[Unit], out: &Path) -> Result<()> {
+    let queue = Mutex::new(units.iter());
     let next = || queue.lock().expect("no worker panics").next();
-    let jobs = env::var("NUM_JOBS")?.parse::<usize>()?.min(sources.len());
+    let jobs = env::var("NUM_JOBS")?.parse::<usize>()?.min(units.len());
     thread::scope(|scope| {
-        let work = || std::iter::from_fn(next).try_for_each(|source| compile(nvcc, source, out));
+        let work = || std::iter::from_fn(next).try_for_each(|unit| compile(nvcc, unit, out));
         let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
         workers.into_iter().try_for_each(|worker| worker.join().expect("no worker panics"))
     })
 }
 
-/// Leaves ptxas's report beside the fatbin, for `tests/machine_code.rs`.
-fn compile(nvcc: &Path, source: &Path, out: &Path) -> Result<()> {
-    let mut command = Command::new(nvcc);
-    command.args(["-fatbin", "-std=c++17", "-O3", "-lineinfo", "-Xptxas=-v", "-Xfatbin=-compress-all"]);
-    command.args(ARCHITECTURES.map(|a| format!("-gencode=arch=compute_{a},code=[sm_{a},compute_{a}]")));
-    command.arg(source).arg("-o").arg(out.join(format!("{}.fatbin", stem(source))));
-    let output = command.output().map_err(|error| format!("cannot run {}: {error}", nvcc.display()))?;
+/// Compiles a unit unless its inputs are those of last time, since this script runs again after every edit and commit.
+/// It leaves ptxas's report beside the fatbin, for `tests/machine_code.rs`.
+fn compile(nvcc: &Nvcc, unit: &Unit, out: &Path) -> Result<()> {
+    let output_file = |extension: &str| out.join(format!("{}.{extension}", unit.name));
+    let stamp = output_file("inputs");
+    if fs::read_to_string(&stamp).is_ok_and(|inputs| inputs == unit.inputs.to_string()) {
+        return Ok(());
+    }
+    // An interrupted compilation must not leave the old stamp beside half a fatbin.
+    fs::write(&stamp, "")?;
+    let mut command = Command::new(&nvcc.path);
+    command.args(nvcc.flags()).arg(&unit.source).arg("-o").arg(output_file("fatbin"));
+    let output = command.output().map_err(|error| format!("cannot run {}: {error}", nvcc.path.display()))?;
     let report = String::from_utf8_lossy(&output.stderr);
     if !output.status.success() {
-        return Err(format!(
-            "nvcc failed on {}:\n{}{report}",
-            source.display(),
-            String::from_utf8_lossy(&output.stdout)
-        )
-        .into());
+        let printed = String::from_utf8_lossy(&output.stdout);
+        return Err(format!("nvcc failed on {}:\n{printed}{report}", unit.source.display()).into());
     }
-    Ok(fs::write(out.join(format!("{}.log", stem(source))), report.as_bytes())?)
+    fs::write(output_file("log"), report.as_bytes())?;
+    Ok(fs::write(stamp, unit.inputs.to_string())?)
 }

@@ -70,14 +70,14 @@ struct Gemm {
     Matrix a;
     Matrix b;
     const Span* tokens;
-    // One per column of the result. The accumulators start from it.
+    // One per column of the result. The accumulators start from it, and a whole tile of it can always be read.
     const float* bias;
     // The result's width; per tap in a weight gradient.
     int columns;
     int taps;
     // The distance between taps in a row of packed weights.
     int tap_pitch;
-    // The reduction is divided between this many blocks, which meet in `partials`.
+    // The reduction is divided between this many blocks. They meet in `partials` or, as a cluster, in shared memory.
     int splits;
     float4* partials;
     uint32_t* tickets;
@@ -92,7 +92,7 @@ struct alignas(64) TensorMap {
 struct GemmMaps {
     TensorMap a;
     TensorMap b;
-    TensorMap outputs[3];
+    TensorMap outputs[2];
 };
 
 // ---- Epilogues ----
@@ -121,6 +121,7 @@ struct ActivateArgs {
     float scale;
     Matrix plain;
     Matrix dropped;
+    // In lane order; see core/fragment.cuh.
     Matrix preactivations;
 };
 
@@ -132,6 +133,7 @@ struct BackpropArgs {
     // is -1), and it goes through the dropout mask too.
     const int* addend_rows;
     float scale;
+    // In lane order; see core/fragment.cuh.
     Matrix preactivations;
     Matrix sum;
     Matrix preactivation_gradient;
@@ -257,6 +259,11 @@ struct NarrowTailArgs {
     float* word_gradients;
     int sm_count;
     int accumulate;
+};
+
+struct NarrowTailMaps {
+    TensorMap hidden;
+    TensorMap words;
 };
 
 struct Report {

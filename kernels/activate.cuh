@@ -12,19 +12,30 @@ struct Activate {
     using Args = ActivateArgs;
     static constexpr Form FORM = Form::Forward;
     static constexpr int PARTS = Paired ? 2 : 1;
-    enum Output { PLAIN, DROPPED, PREACTIVATIONS };
+    static constexpr bool HAS_DROPOUT = true;
+    enum Output { PLAIN, DROPPED };
 
     template <int Columns>
     static DEVICE void prefetch(const Args& args, const Strip& strip) {
         prefetch_strip(args.skip, strip, strip.column / PARTS, Columns / PARTS);
     }
 
+    template <int Columns>
+    static DEVICE auto early_masks(const Args& args, const Strip& strip) {
+        return EarlyMasks<Columns / PARTS / FRAGMENT_COLUMNS>(args.rows, rows_of(strip), strip.column / PARTS);
+    }
+
     template <int Tiles, class Store>
     static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store& store) {
+        finish(args, strip, acc, store, Masks(args.rows, rows_of(strip), strip.column / PARTS));
+    }
+
+    template <int Tiles, class Store, class AnyMasks>
+    static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store& store,
+                              const AnyMasks& masks) {
         constexpr int FRAGMENTS = Tiles / 4 / PARTS;
         const int first_column = strip.column / PARTS, column_end = strip.column_end / PARTS;
         const RowPair rows = rows_of(strip);
-        const Masks masks(args.rows, rows);
 
         Fetched next_skip = args.skip.data ? fetch(args.skip, rows, first_column) : Fetched{};
 #pragma unroll
@@ -38,8 +49,8 @@ struct Activate {
 
             if (args.preactivations.data) {
                 unroll<PARTS>([&](int part) {
-                    store(PREACTIVATIONS, args.preactivations, strip, PARTS * column + part * FRAGMENT_COLUMNS,
-                          pack(take_fragment(acc, PARTS * index + part)));
+                    const Packed z = pack(take_fragment(acc, PARTS * index + part));
+                    ::store<Order::Lanes>(args.preactivations, rows, PARTS * column + part * FRAGMENT_COLUMNS, z);
                 });
             }
             Fragment y = take_fragment(acc, PARTS * index);
@@ -54,7 +65,7 @@ struct Activate {
             }
             if (args.plain.data) store(PLAIN, args.plain, strip, column, masks.pack_tokens(y));
             if (args.dropped.data) {
-                masks.drop_out(y, column);
+                masks.drop_out(y, index);
                 store(DROPPED, args.dropped, strip, column, masks.pack_tokens(y));
             }
         }

@@ -11,6 +11,7 @@
 struct Backprop {
     using Args = BackpropArgs;
     static constexpr Form FORM = Form::Dgrad;
+    static constexpr bool HAS_DROPOUT = true;
     enum Output { SUM, PREACTIVATION_GRADIENT };
 
     template <int Columns>
@@ -20,12 +21,22 @@ struct Backprop {
         prefetch_strip(args.preactivations, strip, parts * strip.column, parts * Columns);
     }
 
+    template <int Columns>
+    static DEVICE auto early_masks(const Args& args, const Strip& strip) {
+        return EarlyMasks<Columns / FRAGMENT_COLUMNS>(args.rows, rows_of(strip), strip.column);
+    }
+
     template <int Tiles, class Store>
     static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store& store) {
+        finish(args, strip, acc, store, Masks(args.rows, rows_of(strip), strip.column));
+    }
+
+    template <int Tiles, class Store, class AnyMasks>
+    static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store& store,
+                              const AnyMasks& masks) {
         constexpr int FRAGMENTS = Tiles / 4;
         const int parts = 1 + args.gate.paired;
         const RowPair rows = rows_of(strip), addend_rows = args.addend_rows ? look_up(args.addend_rows, rows) : rows;
-        const Masks masks(args.rows, rows);
 
         // Each input is fetched for the next fragment as soon as this one's has been unpacked.
         Fetched addend = {}, value = {}, gate = {};
@@ -51,7 +62,7 @@ struct Backprop {
             if (args.addend_rows) {
                 each_value([&](int half, int i) { g.at[half][i] += share.at[half][i], share.at[half][i] = 0; });
             }
-            masks.drop_out(g, column);
+            masks.drop_out(g, index);
             each_value([&](int half, int i) { g.at[half][i] = (g.at[half][i] + share.at[half][i]) * args.scale; });
             if (args.sum.data) store(SUM, args.sum, strip, column, masks.pack_tokens(g));
             if (!args.preactivations.data) continue;
@@ -59,9 +70,9 @@ struct Backprop {
             auto store_gradient = [&](int z_column, const Fragment& dz) {
                 store(PREACTIVATION_GRADIENT, args.preactivation_gradient, strip, z_column, masks.pack_tokens(dz));
             };
-            Fragment a = unpack(value);
+            Fragment a = unpack<Order::Lanes>(value);
             if (args.gate.paired) {
-                Fragment b = unpack(gate);
+                Fragment b = unpack<Order::Lanes>(gate);
                 paired_gradient(args.gate, g, a, b);
                 if (has_next) fetch_preactivations(next_column);
                 store_gradient(2 * column + FRAGMENT_COLUMNS, b);

@@ -110,7 +110,7 @@ struct Bottleneck {
         for (int column = 0; column < 2 * Inner; column += NARROW_PASSES * PASS_COLUMNS) {
             Pass acc[NARROW_PASSES];
             unroll<NARROW_PASSES>([&](int pass) {
-                start_from(acc[pass], args.narrow_bias, column + pass * PASS_COLUMNS, 2 * Inner);
+                start_from(acc[pass], args.narrow_bias, column + pass * PASS_COLUMNS);
                 pin(acc[pass]);
             });
             Barrier previous[1 + NARROW_PASSES] = {};
@@ -149,7 +149,7 @@ struct Bottleneck {
     DEVICE void convolve(Operand& convolved, int position) {
         unroll<INNER_PASSES>([&](int pass) {
             Pass acc;
-            start_from(acc, args.middle_bias, pass * PASS_COLUMNS, 2 * Inner);
+            start_from(acc, args.middle_bias, pass * PASS_COLUMNS);
             pin(acc);
             Barrier previous = {};
             for (int tap = 0; tap < args.taps; tap++) {
@@ -191,7 +191,7 @@ struct Bottleneck {
             const Strip strip = {first_row + warp_row, row_end, column, 2 * args.output_columns, 0};
             Activate<true>::prefetch<PASS_COLUMNS>(args.widen, strip);
             Pass acc;
-            start_from(acc, args.widen_bias, column, strip.column_end);
+            start_from(acc, args.widen_bias, column);
             turns.wait();
             pin(acc);
             typename Stages::Stage stages[INNER_BOXES];

@@ -2,5 +2,5 @@
 #include "activate.cuh"
 #include "core/gemm.cuh"
 
-GEMM_KERNELS(conv_forward_gated, Activate<true>)
-GEMM_KERNELS(conv_forward, Activate<false>)
+FORWARD_KERNELS(conv_forward_gated, Activate<true>)
+FORWARD_KERNELS(conv_forward, Activate<false>)

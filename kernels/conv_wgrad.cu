@@ -1,7 +1,7 @@
 // The gradient of a convolution's weights and bias, written or added straight into the parameter store.
 #include "core/gemm.cuh"
 
-struct WeightGradient : NoPrefetch {
+struct WeightGradient : PlainEpilogue {
     using Args = WgradArgs;
     static constexpr Form FORM = Form::Wgrad;
 

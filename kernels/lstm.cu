@@ -72,7 +72,7 @@ DEVICE RowPair shifted(RowPair rows, int offset) {
 }
 
 // c = σ(f)·c + σ(i)·tanh(g),  h = σ(o)·tanh(c)
-struct LstmForward {
+struct LstmForward : PlainEpilogue {
     using Args = LstmForwardArgs;
     static constexpr Form FORM = Form::Forward;
 
@@ -112,7 +112,7 @@ struct LstmForward {
 };
 
 // The product takes the next step's pre-activation gradient back to h. The epilogue makes this step's.
-struct LstmBackward : NoPrefetch {
+struct LstmBackward : PlainEpilogue {
     using Args = LstmBackwardArgs;
     static constexpr Form FORM = Form::Dgrad;
 
@@ -156,5 +156,5 @@ struct LstmBackward : NoPrefetch {
     }
 };
 
-GEMM_KERNELS(lstm_forward, LstmForward)
+FORWARD_KERNELS(lstm_forward, LstmForward)
 GRADIENT_KERNELS(lstm_backward, LstmBackward)

@@ -1,21 +1,10 @@
-// The softmax over a tail of width 128 or less, with no rows × words buffer.
-//
-// Such a tail has most of the vocabulary and so little width that one trip of its logits through memory costs more
-// than computing them twice. It is attention with the word vectors W as both keys and values. A block keeps 128 rows of
-// one matrix and streams the other past them:
-//
-//     Score      keeps hidden rows H, streams W      each row's log-sum-exp, online
-//     Expect     the same                            and Σ exp(logit) · W, from which dH follows
-//     Words      keeps W, streams H                  dW = (P - onehot)ᵀ · H, with P computed again
-//
-// No probability is skipped, so the gradients are exact. A tail has few rows, so the first two split its words between
-// blocks, and softmax_merge joins the parts.
+// A narrow tail on mma.sync, for every card; narrow_tail.cuh says what it computes.
+#include "narrow_tail.cuh"
+
 #include "core/shared_tile.cuh"
 
-enum class Task { Score, Expect, Words };
-
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
-constexpr int KEPT_ROWS = 128, STREAMED_ROWS = 64, STAGES = 3;
+constexpr int STREAMED_ROWS = 64, STAGES = 3;
 constexpr int STRIPS = KEPT_ROWS / WARPS / STRIP_ROWS;
 
 template <int Width, Task T>
@@ -30,67 +19,52 @@ struct NarrowTail {
     using Logits = float[STRIPS][LOGIT_TILES][4];
 
     const NarrowTailArgs& args;
-    // The first of this warp's kept rows, in their matrix.
-    int warp_row;
     float sums[STRIPS][Width / 8][4];
-    float largest[STRIPS][2], total[STRIPS][2];
+    RunningSums running[STRIPS];
 
     DEVICE void run() {
         wait_for_previous_kernel();
-        const ClusterScores& scores = args.scores;
-        const Matrix& kept_matrix = T == Task::Words ? scores.words : scores.hidden;
-        const Matrix& streamed_matrix = T == Task::Words ? scores.hidden : scores.words;
-        const int rows = scores.cluster->rows.count, kept_end = T == Task::Words ? scores.words.rows : rows;
-        const int steps = ceil_div(T == Task::Words ? rows : args.entries, STREAMED_ROWS);
-        const int tiles = ceil_div(kept_end, KEPT_ROWS), parts = T == Task::Words ? 1 : scores.cluster->parts;
-        if (blockIdx.x >= tiles * parts) return;
+        const Matrix& kept_matrix = T == Task::Words ? args.scores.words : args.scores.hidden;
+        const Matrix& streamed_matrix = T == Task::Words ? args.scores.hidden : args.scores.words;
+        const TailSchedule<T, STREAMED_ROWS> schedule(args);
+        if (blockIdx.x >= schedule.jobs) return;
+        const TailJob job = schedule.job(blockIdx.x);
 
         // One sentence keeps only one warp busy. Rotating which one spreads an SM's blocks over its four schedulers.
         const int warp_offset = (warp_index() + blockIdx.x / args.sm_count) % WARPS * STRIPS * STRIP_ROWS;
+        const int warp_row = job.first_row + warp_offset;
         const Kept kept{shared_base()};
         auto stage = [&](unsigned step) { return Streamed{kept.base + Kept::BYTES + step % STAGES * Streamed::BYTES}; };
-
-        const int first_row = blockIdx.x % tiles * KEPT_ROWS, part = blockIdx.x / tiles;
-        const int begin = steps * part / parts, end = steps * (part + 1) / parts;
         auto request = [&](int step) {
-            if (step < end) stage(step).template fill<THREADS>(streamed_matrix, {step * STREAMED_ROWS, 0});
+            if (step < job.end_step) stage(step).template fill<THREADS>(streamed_matrix, {step * STREAMED_ROWS, 0});
             commit_copies();
         };
-        if (begin < end) kept.template fill<THREADS>(kept_matrix, {first_row, 0});
-        unroll<STAGES - 1>([&](int i) { request(begin + i); });
+        if (job.first_step < job.end_step) kept.template fill<THREADS>(kept_matrix, {job.first_row, 0});
+        unroll<STAGES - 1>([&](int i) { request(job.first_step + i); });
 
-        warp_row = first_row + warp_offset;
-        start_from(sums, nullptr, 0, 0);
-        each_row([&](int strip, int half, int) { largest[strip][half] = -INFINITY, total[strip][half] = 0; });
-        for (int step = begin; step < end; step++) {
+        start_from_zero(sums);
+        for (int step = job.first_step; step < job.end_step; step++) {
             wait_for_copies<STAGES - 2>();
             __syncthreads();
             request(step + STAGES - 1);
-            if (warp_row >= kept_end) continue;
+            if (warp_row >= schedule.kept_end) continue;
 
 #pragma unroll 1
             for (int offset = 0; offset < STREAMED_ROWS; offset += LOGIT_COLUMNS) {
                 const Streamed streamed = stage(step).from_row(offset);
                 Logits z;
                 multiply(z, kept, warp_offset, streamed);
-                if constexpr (T == Task::Words) {
-                    to_gradient(z, step * STREAMED_ROWS + offset);
-                } else {
-                    to_exponentials(z, step * STREAMED_ROWS + offset);
-                }
+                weigh(z, warp_row, step * STREAMED_ROWS + offset);
                 if constexpr (T != Task::Score) accumulate(z, streamed);
             }
         }
-        if (warp_row < kept_end) write_results(part, parts);
-    }
-
-    template <class Body>
-    DEVICE void each_row(Body body) const {
-        unroll<STRIPS * 2>([&](int i) { body(i / 2, i % 2, warp_row + 8 * i + lane_index() / 4); });
+        if (warp_row >= schedule.kept_end) return;
+        unroll<STRIPS>(
+            [&](int i) { write_results(args, schedule, job.part, warp_row + i * STRIP_ROWS, running[i], sums[i]); });
     }
 
     static DEVICE void multiply(Logits& z, Kept kept, int warp_offset, Streamed streamed) {
-        start_from(z, nullptr, 0, 0);
+        start_from_zero(z);
         unroll<Width / 16>([&](int slice) {
             uint32_t a[STRIPS][4];
             unroll<STRIPS>([&](int i) { kept.template load_a<false>(a[i], warp_offset + 16 * i, 16 * slice); });
@@ -103,59 +77,26 @@ struct NarrowTail {
         });
     }
 
-    // z ← exp(z - the largest logit so far), and what was summed under a smaller one is scaled down.
-    DEVICE void to_exponentials(Logits& z, int first_word) {
-        if (first_word + LOGIT_COLUMNS > args.entries) {
-            const int limit = args.entries - first_word - 2 * quad_lane();
-            unroll<STRIPS * LOGIT_TILES * 4>([&](int i) {
-                float& logit = z[i / 4 / LOGIT_TILES][i / 4 % LOGIT_TILES][i % 4];
-                logit = i / 4 % LOGIT_TILES * 8 + i % 2 < limit ? logit : -INFINITY;
+    // Turns logits into what the streamed rows, from `first_streamed` on, are weighted by.
+    DEVICE void weigh(Logits& z, int warp_row, int first_streamed) {
+        if constexpr (T == Task::Words) {
+            unroll<LOGIT_TILES>([&](int tile) {
+                const TokenPair tokens = TokenPair::load(args.scores, first_streamed + 8 * tile + 2 * quad_lane());
+                unroll<STRIPS>([&](int i) { tokens.to_gradient(z[i][tile], warp_row + i * STRIP_ROWS); });
+            });
+        } else {
+            unroll<STRIPS>([&](int i) {
+                const RowFactors factors = running[i].absorb(z[i], args.entries - first_streamed);
+                if constexpr (T == Task::Expect) rescale(sums[i], factors);
             });
         }
-        each_row([&](int strip, int half, int) {
-            auto each_logit = [&](auto body) {
-                unroll<2 * LOGIT_TILES>([&](int i) { body(z[strip][i / 2][2 * half + i % 2]); });
-            };
-            float top = largest[strip][half];
-            each_logit([&](float logit) { top = fmaxf(top, logit); });
-            top = lane_max<4>(top);
-            const float rescale = exp_approx(largest[strip][half] - top), shift = -top * LOG2_E;
-            float sum = total[strip][half] * rescale;
-            each_logit([&](float& logit) { sum += logit = exp2_approx(fmaf(logit, LOG2_E, shift)); });
-            largest[strip][half] = top, total[strip][half] = sum;
-            // After the first few stages a new largest logit is rare.
-            if (T == Task::Expect && __any_sync(ALL_LANES, rescale != 1.f)) {
-                unroll<Width / 4>([&](int i) { sums[strip][i / 2][2 * half + i % 2] *= rescale; });
-            }
-        });
     }
 
-    // z ← probability - onehot. Here the rows are words and the columns tokens.
-    DEVICE void to_gradient(Logits& z, int first_token) const {
-        unroll<LOGIT_TILES>([&](int tile) {
-            const int token = first_token + 8 * tile + 2 * quad_lane();
-            const int2 targets = *reinterpret_cast<const int2*>(args.scores.targets + token);
-            const float2 log_sums = *reinterpret_cast<const float2*>(args.scores.log_sums + token);
-            unroll<2>([&](int column) {
-                const int target = column ? targets.y : targets.x;
-                const float shift = target < 0 ? -INFINITY : -LOG2_E * (column ? log_sums.y : log_sums.x);
-                each_row([&](int strip, int half, int word) {
-                    float& logit = z[strip][tile][2 * half + column];
-                    logit = exp2_approx(fmaf(logit, LOG2_E, shift));
-                    if (word == target) logit -= 1.f;
-                });
-            });
-        });
-    }
-
-    // sums += z · streamed. Two tiles of accumulators are exactly one A operand.
+    // sums += z · streamed
     DEVICE void accumulate(const Logits& z, Streamed streamed) {
         unroll<LOGIT_TILES / 2>([&](int slice) {
             uint32_t a[STRIPS][4];
-            unroll<STRIPS * 4>([&](int i) {
-                const float (&tile)[4] = z[i / 4][2 * slice + i / 2 % 2];
-                a[i / 4][i % 4] = pack_pair(tile[i % 2 * 2], tile[i % 2 * 2 + 1]);
-            });
+            unroll<STRIPS>([&](int i) { to_operand(a[i], z[i], slice); });
             unroll<Width / 16>([&](int j) {
                 uint32_t b[4];
                 streamed.template load_b<true>(b, 16 * j, 16 * slice);
@@ -163,30 +104,6 @@ struct NarrowTail {
                     [&](int i) { mma(sums[i][2 * j], a[i], b[0], b[1]), mma(sums[i][2 * j + 1], a[i], b[2], b[3]); });
             });
         });
-    }
-
-    DEVICE void write_results(int part, int parts) {
-        const int columns = args.scores.hidden.columns;
-        if constexpr (T == Task::Words) {
-            const float scale = args.settings->loss_scale;
-            unroll<STRIPS>([&](int i) {
-                unroll<Width / 2>([&](int j) { sums[i][j / 4][j % 4] *= scale; });
-                // Padded words must keep a zero gradient, and their probabilities are not zero.
-                const Strip strip = {warp_row + i * STRIP_ROWS, args.entries, 0, columns};
-                write_f32<Width / 8>(args.word_gradients, columns, strip, sums[i], args.accumulate);
-            });
-        } else {
-            each_row([&](int strip, int half, int row) {
-                const float sum = lane_sum<4>(total[strip][half]);
-                if (quad_lane() == 0) args.scores.parts[row * parts + part] = {largest[strip][half], sum};
-            });
-        }
-        if constexpr (T == Task::Expect) {
-            unroll<STRIPS>([&](int i) {
-                const Strip strip = {warp_row + i * STRIP_ROWS, warp_row + STRIPS * STRIP_ROWS, 0, columns};
-                write_f32<Width / 8>(args.expectations + part * columns, parts * columns, strip, sums[i], false);
-            });
-        }
     }
 };
 

@@ -6,7 +6,7 @@
 #include "core/block_sum.cuh"
 #include "core/gemm.cuh"
 
-struct LogSumExp : NoPrefetch {
+struct LogSumExp : PlainEpilogue {
     using Args = LogitsArgs;
     static constexpr Form FORM = Form::Forward;
     enum Output { EXPONENTIALS };
@@ -59,7 +59,7 @@ struct LogSumExp : NoPrefetch {
     }
 };
 
-GEMM_KERNELS(softmax_logits, LogSumExp)
+FORWARD_KERNELS(softmax_logits, LogSumExp)
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP, LOSS_THREADS = 1024;
 

@@ -10,7 +10,11 @@ use plotters::prelude::*;
 use crate::atomic;
 use crate::error::{Error, Result};
 
-const SIZE: (u32, u32) = (900, 540);
+const WIDTH: u32 = 900;
+const PLOT_HEIGHT: u32 = 500;
+/// The legend lies below the plot, where it hides nothing, and grows by a row at a time.
+const LEGEND_ROW: u32 = 24;
+const LEGEND_MARGIN: u32 = 92;
 const FONT: &str = "sans-serif";
 /// Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 7] = [
@@ -28,7 +32,6 @@ pub struct Chart {
     pub x: Axis,
     pub y: Axis,
     pub lines: Vec<Line>,
-    pub legend: SeriesLabelPosition,
 }
 
 #[derive(Clone, Copy)]
@@ -60,9 +63,12 @@ impl Chart {
         let points = || self.lines.iter().flat_map(|line| &line.points);
         let x = Scale::around(self.x, points().map(|point| point.0));
         let y = Scale::around(self.y, points().map(|point| point.1));
-        let area = SVGBackend::with_string(svg, SIZE).into_drawing_area();
+        let legend_rows = self.lines.len().div_ceil(self.legend_columns()) as u32;
+        let area =
+            SVGBackend::with_string(svg, (WIDTH, PLOT_HEIGHT + (legend_rows + 1) * LEGEND_ROW)).into_drawing_area();
         area.fill(&WHITE)?;
-        let mut chart = ChartBuilder::on(&area)
+        let (plot, legend) = area.split_vertically(PLOT_HEIGHT);
+        let mut chart = ChartBuilder::on(&plot)
             .caption(printable(&self.title), (FONT, 22))
             .margin(16)
             .margin_right(32)
@@ -79,16 +85,45 @@ impl Chart {
             .bold_line_style(BLACK.mix(0.12))
             .max_light_lines(0)
             .draw()?;
-        for (line, colour) in self.lines.iter().zip(COLOURS.iter().cycle()) {
-            let (pen, dot) = (colour.stroke_width(2), if line.dotted || line.points.len() == 1 { 3 } else { 0 });
-            chart
-                .draw_series(LineSeries::new(line.points.iter().copied(), pen.filled()).point_size(dot))?
-                .label(printable(&line.label))
-                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], pen));
+        for (index, line) in self.lines.iter().enumerate() {
+            let pen = colour(index).stroke_width(2);
+            let dot = if line.dotted || line.points.len() == 1 { 3 } else { 0 };
+            chart.draw_series(LineSeries::new(line.points.iter().copied(), pen.filled()).point_size(dot))?;
+
+            let (x, y) = self.legend_place(index);
+            legend.draw(&PathElement::new([(x, y + 6), (x + 20, y + 6)], pen))?;
+            legend.draw(&Text::new(printable(&line.label), (x + 28, y), (FONT, 16)))?;
         }
-        let mut legend = chart.configure_series_labels();
-        legend.position(self.legend.clone()).label_font((FONT, 16)).background_style(WHITE.mix(0.85)).draw()?;
         Ok(area.present()?)
+    }
+
+    /// As many as the longest label leaves room for.
+    fn legend_columns(&self) -> usize {
+        const CHARACTER_WIDTH: usize = 8;
+        const SAMPLE_AND_GAP: usize = 48;
+        let longest = self.lines.iter().map(|line| line.label.chars().count()).max().unwrap_or(0);
+        ((WIDTH - LEGEND_MARGIN) as usize / (longest * CHARACTER_WIDTH + SAMPLE_AND_GAP)).max(1)
+    }
+
+    /// The top left corner of one line's entry, within the legend.
+    fn legend_place(&self, index: usize) -> (i32, i32) {
+        let columns = self.legend_columns();
+        let x = LEGEND_MARGIN as usize + index % columns * (WIDTH - LEGEND_MARGIN) as usize / columns;
+        (x as i32, (index / columns) as i32 * LEGEND_ROW as i32)
+    }
+}
+
+/// After the palette come its colours in a dark shade, and then hues that are a golden angle apart.
+fn colour(index: usize) -> RGBAColor {
+    const GOLDEN_TURN: f64 = 0.381_966;
+    const DARKENED: usize = COLOURS.len() - 1;
+    match index.checked_sub(COLOURS.len()) {
+        None => COLOURS[index].to_rgba(),
+        Some(later @ ..DARKENED) => {
+            let RGBColor(red, green, blue) = COLOURS[(later + 1) % DARKENED];
+            RGBColor(red / 2, green / 2, blue / 2).to_rgba()
+        }
+        Some(later) => HSLColor((later as f64 * GOLDEN_TURN).fract(), 0.9, 0.55).to_rgba(),
     }
 }
 
@@ -154,6 +189,8 @@ fn printable(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
 
     fn svg(label: &str, points: &[(f64, f64)]) -> String {
@@ -164,7 +201,6 @@ mod tests {
             x: Axis { label: "x", logarithmic: false },
             y: Axis { label: "y", logarithmic: true },
             lines: vec![Line { label: label.into(), points: points.to_vec(), dotted: true }],
-            legend: SeriesLabelPosition::UpperLeft,
         };
         chart.save(&path).unwrap();
         std::fs::read_to_string(path).unwrap()
@@ -175,6 +211,18 @@ mod tests {
         let svg = svg("<script>&\u{1}", &[(1.0, 1.0), (2.0, 3.0)]);
         assert_eq!(svg.matches("&lt;script&gt;&amp;\u{fffd}").count(), 2);
         assert!(!svg.contains("<script"));
+    }
+
+    #[test]
+    fn many_lines_have_their_own_colours_and_their_own_places_in_the_legend() {
+        let line =
+            |index| Line { label: format!("lstm-2048 in PyTorch, batch {index}"), points: vec![], dotted: false };
+        let axis = Axis { label: "", logarithmic: false };
+        let chart = Chart { title: String::new(), x: axis, y: axis, lines: (0..32).map(line).collect() };
+        let colours: HashSet<_> = (0..32).map(|index| colour(index).rgb()).collect();
+        let places: HashSet<_> = (0..32).map(|index| chart.legend_place(index)).collect();
+        assert_eq!((colours.len(), places.len()), (32, 32));
+        assert!(places.iter().all(|&(x, y)| y >= 0 && x + 28 + 30 * 8 <= WIDTH as i32));
     }
 
     #[test]

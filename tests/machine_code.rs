@@ -1,5 +1,5 @@
 //! What ptxas made of the kernels. The simulator runs PTX, so it cannot see any of this, and neither can a user's
-//! build: the worst news comes as `info`. CI runs these with nvcc 12.8 and 13; they need `cuobjdump` on the PATH.
+//! build: the worst news comes as `info`. CI runs these with several versions of nvcc; they need `cuobjdump` on the PATH.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,6 +12,14 @@ fn built(extension: &str) -> Vec<PathBuf> {
     files
 }
 
+fn is_hopper(kernel: &str) -> bool {
+    kernel.contains("_sm90_") || kernel.contains("bottleneck")
+}
+
+fn is_for_few_tokens(kernel: &str) -> bool {
+    kernel.contains("_sm90_32x64")
+}
+
 /// What in ptxas's report costs speed, each with the kernel that it is about.
 fn complaints(report: &str) -> Vec<String> {
     let (mut kernel, mut found) = ("", Vec::new());
@@ -20,7 +28,7 @@ fn complaints(report: &str) -> Vec<String> {
         let uses_stack =
             line.contains("stack frame") && line != "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
         // `setmaxnreg` shares out exactly what three warpgroups of 168 have, and would wait for ever for more.
-        let shares_registers = kernel.contains("_sm90_") || kernel.starts_with("'bottleneck");
+        let shares_registers = is_hopper(kernel) && !is_for_few_tokens(kernel);
         if uses_stack || (shares_registers && line.contains(": Used ") && !line.contains("Used 168 registers")) {
             found.push(format!("{kernel}: {line}"));
         } else if line.contains("(C75") || line.contains("warning") {
@@ -37,6 +45,14 @@ fn disassemble(fatbin: &Path, architecture: &str) -> Vec<(String, String)> {
     let text = String::from_utf8(output.stdout).unwrap();
     let kernels = text.split("Function : ").skip(1).map(|kernel| kernel.split_once('\n').unwrap());
     kernels.map(|(name, sass)| (name.trim().to_owned(), sass.to_owned())).collect()
+}
+
+/// Whether a tail computes a step's 64 exponentials between the wait for its logits and the wait for its sums.
+fn overlaps_exponentials(sass: &str) -> bool {
+    let after_logits = sass.split("gsb0, 0x1").skip(1);
+    after_logits
+        .filter_map(|rest| rest.split_once("WARPGROUP.DEPBAR"))
+        .any(|(between, _)| between.matches("MUFU.EX2").count() >= 64)
 }
 
 #[test]
@@ -71,21 +87,34 @@ fn each_main_loop_has_its_instructions() {
                     .for_each(|opcode| assert!(sass.contains(opcode), "no {opcode} in {name} for {architecture}"));
             };
             let is_streaming = name.starts_with("softmax_tail") && !name.ends_with("hidden");
-            if name.contains("_sm80_") || is_streaming {
+            if name.contains("_sm80_") || (is_streaming && !is_hopper(&name)) {
                 expect(&[" HMMA.16816.F32.BF16", " LDSM.", " LDGSTS."]);
                 portable += 1;
-            } else if name.contains("_sm90_") || name.starts_with("bottleneck") {
-                expect(&[" HGMMA.", " UTMALDG.", " USETMAXREG."]);
+            } else if is_hopper(&name) {
+                expect(&[
+                    " HGMMA.",
+                    " UTMALDG.",
+                    if is_for_few_tokens(&name) { " UBLKCP.S.S" } else { " USETMAXREG." },
+                ]);
+                assert_eq!(sass.contains(".MULTICAST"), name.ends_with("multicast"), "{name}");
+                if is_for_few_tokens(&name) {
+                    assert!(!sass.contains(".GPU") && !sass.contains(" ATOMG"), "{name} joins through global memory");
+                } else if is_streaming && !name.contains("score") {
+                    assert!(overlaps_exponentials(&sass), "{name} waits for its sums before the exponentials");
+                }
                 // A serialised wgmma signals after every instruction, and a healthy one only at the end of its stage.
                 let signalling = sass.lines().filter(|line| line.contains("HGMMA") && line.contains("gsb0")).count();
                 assert!(2 * signalling <= sass.matches(" HGMMA.").count(), "{name} waits for each wgmma");
                 hopper += 1;
             }
             if ["conv_forward", "conv_dgrad", "softmax_logits"].iter().any(|stem| name.starts_with(stem)) {
-                expect(if name.contains("_sm90_") { &[" STSM.", " UTMASTG."] } else { &[" STG.E.128"] });
+                let stores_by_tma = is_hopper(&name) && !is_for_few_tokens(&name);
+                expect(if stores_by_tma { &[" STSM.", " UTMASTG."] } else { &[" STG.E.128"] });
             }
         }
     }
-    // Seven epilogues on three and on four tiles, three of them on a fifth; nine streaming kernels; two fused blocks.
-    assert_eq!((portable, hopper), (2 * (7 * 3 + 9), 7 * 4 + 3 + 2));
+    // Seven epilogues on three tiles and nine streaming kernels, for each architecture.
+    assert_eq!(portable, 2 * (7 * 3 + 9));
+    // Four forward epilogues on six tiles, three others on seven, three streaming kernels and two fused blocks.
+    assert_eq!(hopper, 4 * 6 + 3 * 7 + 3 + 2);
 }

@@ -25,12 +25,13 @@ const LSTM: &str = "--lstm 32 --window 8";
 /// In bf16, for a loss near 5 and a gradient's norm.
 const ROUNDING: f64 = 0.01;
 
-const TESTS: [(&str, Needs, fn()); 13] = [
+const TESTS: [(&str, Needs, fn()); 14] = [
     ("accumulated_passes_follow_one_pass", Needs::OneGpu, accumulated_passes_follow_one_pass),
     ("what_cannot_fit_is_refused", Needs::OneGpu, what_cannot_fit_is_refused),
     ("missing_gpus_and_nccl_are_named", Needs::TwoGpus, missing_gpus_and_nccl_are_named),
     ("torchrun_follows_one_rank", Needs::Torchrun, torchrun_follows_one_rank),
     ("srun_with_one_visible_gpu_each", Needs::TwoGpus, srun_with_one_visible_gpu_each),
+    ("ranks_that_see_one_gpu_get_advice", Needs::OneGpu, ranks_that_see_one_gpu_get_advice),
     ("a_rank_without_tokens_takes_part", Needs::TwoGpus, a_rank_without_tokens_takes_part),
     ("a_tied_embedding_is_summed_once", Needs::TwoGpus, a_tied_embedding_is_summed_once),
     ("lanes_resume_on_any_number_of_gpus", Needs::TwoGpus, lanes_resume_on_any_number_of_gpus),
@@ -115,11 +116,15 @@ fn train(scratch: &Scratch, run: &str, flags: &str) -> Outcome {
 
 /// One of two tasks as `srun --gpus-per-task 1` starts them, without `MASTER_ADDR`.
 fn srun(scratch: &Scratch, run: &str, flags: &str, rank: usize) -> Child {
+    srun_on(scratch, run, flags, rank, rank)
+}
+
+fn srun_on(scratch: &Scratch, run: &str, flags: &str, rank: usize, gpu: usize) -> Child {
     let devices = env::var("CUDA_VISIBLE_DEVICES").unwrap_or("0,1".into());
     let mut command = command(scratch, run, flags);
     command.envs([("SLURM_JOB_ID", "9"), ("SLURM_STEP_ID", "0"), ("SLURM_NTASKS", "2"), ("SLURM_NNODES", "1")]);
     command.envs(["SLURM_PROCID", "SLURM_LOCALID"].map(|name| (name, rank.to_string())));
-    command.env("CUDA_VISIBLE_DEVICES", devices.split(',').nth(rank).unwrap()).env_remove("MASTER_ADDR");
+    command.env("CUDA_VISIBLE_DEVICES", devices.split(',').nth(gpu).unwrap()).env_remove("MASTER_ADDR");
     command.spawn().unwrap()
 }
 
@@ -191,6 +196,14 @@ fn srun_with_one_visible_gpu_each() {
     assert_eq!(second.succeeded().stdout, "");
     assert_two_equal_ranks(first);
     assert_follows_one_rank(&scratch, "run", &flags);
+}
+
+/// Giving both ranks the same GPU is a way to make NCCL fail on any machine.
+fn ranks_that_see_one_gpu_get_advice() {
+    let scratch = corpus();
+    for outcome in [0, 1].map(|rank| srun_on(&scratch, "run", GCNN, rank, 0)).map(finish) {
+        outcome.refused("--gpu-bind=none");
+    }
 }
 
 fn a_rank_without_tokens_takes_part() {

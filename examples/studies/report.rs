@@ -6,7 +6,6 @@ use std::path::Path;
 use gcnn::Config;
 use gcnn::data::Mode;
 use gcnn::plot::{Axis, Chart, Line};
-use plotters::chart::SeriesLabelPosition;
 use serde::Serialize;
 
 use crate::lab::{DeviceUsed, Outcome};
@@ -125,7 +124,6 @@ impl Report<'_> {
             x: Axis { label: "updates", logarithmic: false },
             y: Axis { logarithmic: true, ..PERPLEXITY },
             lines: lines.collect(),
-            legend: SeriesLabelPosition::UpperRight,
         }
     }
 
@@ -145,7 +143,6 @@ impl Report<'_> {
             x: Axis { label: "context (tokens)", logarithmic: true },
             y: PERPLEXITY,
             lines: lines.collect(),
-            legend: SeriesLabelPosition::UpperMiddle,
         }
     }
 
@@ -160,7 +157,6 @@ impl Report<'_> {
             x: Axis { label: "tokens", logarithmic: true },
             y: Axis { label: "milliseconds", logarithmic: true },
             lines: lines.collect(),
-            legend: SeriesLabelPosition::UpperLeft,
         }
     }
 }

@@ -2,7 +2,16 @@
 //
 // mma.sync and wgmma leave the same thing in a warp: strips of 16 rows, in tiles of 8 columns, of which lane l holds
 // columns 2·(l % 4) and the next, in rows l / 4 and l / 4 + 8. Epilogues are written against that alone, a fragment of
-// 32 columns at a time, and so serve both main loops.
+// 32 columns at a time, and so serve every main loop.
+//
+// One row of a fragment, with the lane of its quad that holds each pair of columns:
+//
+//     column          0  2  4  6   8 10 12 14  16 18 20 22  24 26 28 30
+//     accumulators    0  1  2  3   0  1  2  3   0  1  2  3   0  1  2  3
+//     16-byte access  0  0  0  0   1  1  1  1   2  2  2  2   3  3  3  3
+//
+// A transposition within the quad leads from one to the other. A matrix that only epilogues read skips it both ways,
+// and is in *lane order*: each lane's four pairs lie together.
 #pragma once
 
 #include <type_traits>
@@ -29,7 +38,7 @@ struct Packed {
     uint32_t at[2][4];
 };
 
-// A fragment as memory has it: [upper or lower row], with 8 consecutive columns in each lane of a quad.
+// A fragment as memory has it: [upper or lower row], with 16 consecutive bytes in each lane of a quad.
 struct Fetched {
     uint4 at[2];
 };
@@ -101,11 +110,14 @@ DEVICE Fetched fetch(const Matrix& matrix, RowPair rows, int column) {
     return fetched;
 }
 
+enum class Order { Columns, Lanes };
+
+template <Order Stored = Order::Columns>
 DEVICE Fragment unpack(const Fetched& fetched) {
     Fragment fragment;
     unroll<2>([&](int half) {
         uint32_t words[4] = {fetched.at[half].x, fetched.at[half].y, fetched.at[half].z, fetched.at[half].w};
-        transpose_quad(words);
+        if constexpr (Stored == Order::Columns) transpose_quad(words);
         unroll<4>([&](int tile) {
             fragment.at[half][2 * tile] = low_half(words[tile]);
             fragment.at[half][2 * tile + 1] = high_half(words[tile]);
@@ -114,10 +126,11 @@ DEVICE Fragment unpack(const Fetched& fetched) {
     return fragment;
 }
 
+template <Order Stored = Order::Columns>
 DEVICE void store(const Matrix& matrix, RowPair rows, int column, Packed packed) {
     unroll<2>([&](int half) {
         uint32_t (&words)[4] = packed.at[half];
-        transpose_quad(words);
+        if constexpr (Stored == Order::Columns) transpose_quad(words);
         if (rows.at[half] < 0) return;
         *reinterpret_cast<uint4*>(element(matrix, rows.at[half], column + 8 * quad_lane())) =
             make_uint4(words[0], words[1], words[2], words[3]);

@@ -5,6 +5,8 @@
 //   Args                               its kernel argument
 //   prefetch<Columns>(args, strip)     hints, given before the main loop
 //   finish(args, strip, acc, store)    turns one strip of sums into results
+//   HAS_DROPOUT                        whether it also has early_masks<Columns>(args, strip), and a finish that takes
+//   them
 #pragma once
 
 #include "gemm_sm80.cuh"
@@ -17,6 +19,7 @@
     }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "gemm_few_tokens.cuh"
 #include "gemm_sm90.cuh"
 
 #define SM90_KERNEL(name, Epilogue, tile)                                                                      \
@@ -26,12 +29,20 @@
      const __grid_constant__ GemmMaps maps) {                                                                  \
         name##_sm90_##tile##_loop::run(gemm, args, maps);                                                      \
     }
+
+#define FEW_TOKENS_KERNEL(name, Epilogue)                                                                     \
+    KERNEL(name##_sm90_32x64, sm90::FewTokens<Epilogue>::THREADS, 2, sm90::FewTokens<Epilogue>::SHARED_BYTES) \
+    (const __grid_constant__ Gemm gemm, const __grid_constant__ Epilogue::Args args,                          \
+     const __grid_constant__ GemmMaps maps) {                                                                 \
+        sm90::FewTokens<Epilogue>::run(gemm, args, maps);                                                     \
+    }
 #else
 #define SM90_KERNEL(name, Epilogue, tile)
+#define FEW_TOKENS_KERNEL(name, Epilogue)
 #endif
 
-// These two are the same list as TILES in src/backend/cuda/tiles.rs.
-#define GEMM_KERNELS(name, Epilogue)     \
+// These three are the same list as TILES in src/backend/cuda/tiles.rs.
+#define COMMON_KERNELS(name, Epilogue)   \
     SM80_KERNEL(name, Epilogue, 128x128) \
     SM80_KERNEL(name, Epilogue, 128x64)  \
     SM80_KERNEL(name, Epilogue, 32x64)   \
@@ -40,10 +51,21 @@
     SM90_KERNEL(name, Epilogue, 128x128) \
     SM90_KERNEL(name, Epilogue, 128x64)
 
-#define GRADIENT_KERNELS(name, Epilogue) GEMM_KERNELS(name, Epilogue) SM90_KERNEL(name, Epilogue, 128x224)
+#define FORWARD_KERNELS(name, Epilogue)            \
+    COMMON_KERNELS(name, Epilogue)                 \
+    SM90_KERNEL(name, Epilogue, 256x256_multicast) \
+    FEW_TOKENS_KERNEL(name, Epilogue)
 
-// For an epilogue that reads nothing worth asking for early.
-struct NoPrefetch {
+#define GRADIENT_KERNELS(name, Epilogue)           \
+    COMMON_KERNELS(name, Epilogue)                 \
+    SM90_KERNEL(name, Epilogue, 128x224)           \
+    SM90_KERNEL(name, Epilogue, 256x256_multicast) \
+    SM90_KERNEL(name, Epilogue, 256x224_multicast)
+
+// The defaults of an epilogue that has no work to do before the sums are there.
+struct PlainEpilogue {
+    static constexpr bool HAS_DROPOUT = false;
+
     template <int Columns, class Args>
     static DEVICE void prefetch(const Args&, const Strip&) {}
 };

@@ -47,7 +47,6 @@ struct MainLoop {
         const Schedule<F, Tile> schedule(gemm);
         if (blockIdx.x >= schedule.jobs) return wait_for_previous_kernel();
         const Job job = schedule.job(blockIdx.x);
-        if (F == Form::Forward && Tile::ROWS < 128) prefetch_weights(gemm.b, schedule.b_origin(job), job.steps);
         wait_for_previous_kernel();
 
         const int warp = warp_index();
@@ -56,24 +55,13 @@ struct MainLoop {
         unroll<STRIPS>([&](int i) { Epilogue::template prefetch<WARP_COLUMNS>(args, strip(i)); });
 
         Accumulators acc;
-        start_from(acc, F == Form::Forward && job.split == 0 ? gemm.bias : nullptr, strip(0).column, gemm.columns);
+        start_from(acc, schedule.bias(job), strip(0).column);
         multiply(acc, schedule, job, place, F == Form::Wgrad && owns_bias_gradient(strip(0)));
 
         if (strip(0).row >= schedule.row_end || strip(0).column >= gemm.columns) return;
         if (!join_splits(acc, gemm, job.split, job.tile * WARPS + warp)) return;
         DirectStore store;
         finish_strips<Epilogue>(args, strip(0), STRIP_ROWS, acc, store);
-    }
-
-    // Under dependent launch this runs while the previous layer does, so the stream of weights never stops.
-    static DEVICE void prefetch_weights(const Matrix& weights, Origin origin, int steps) {
-#if __CUDA_ARCH__ >= 900
-        const int bytes = min(steps * Tile::DEPTH, weights.columns - origin.column) * sizeof(bf16);
-        for (int row = origin.row + threadIdx.x; row < min(origin.row + Tile::COLUMNS, weights.rows); row += THREADS) {
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(element(weights, row, origin.column)),
-                         "r"(bytes));
-        }
-#endif
     }
 
     static DEVICE void multiply(Accumulators& acc, const Schedule<F, Tile>& schedule, Job job, Origin place,

@@ -2,23 +2,33 @@
 // tile boundaries, and two consumer warpgroups multiply them with wgmma and run the epilogue.
 #pragma once
 
+#include "cluster.cuh"
 #include "wgmma.cuh"
 
 namespace sm90 {
 
 // Cooperating consumers take 64 rows of each tile. Under ping-pong each takes every other tile whole, which hides the
 // epilogue, and so suits short reductions.
-template <int Columns, bool PingPong>
+//
+// With two Blocks, a cluster shares a tile that is twice as tall. Both need the same B, so each loads half of its boxes
+// for both, and L2 is asked for a third less.
+template <int Columns, bool PingPong = false, int Blocks = 1>
 struct TileOf {
-    static constexpr int ROWS = 128, COLUMNS = Columns, DEPTH = BOX;
+    static constexpr int BLOCKS = Blocks, BLOCK_ROWS = 128;
+    static constexpr int ROWS = BLOCKS * BLOCK_ROWS, COLUMNS = Columns, DEPTH = BOX;
     static constexpr bool PING_PONG = PingPong;
+    // The last tile of a row is computed only this wide, if that covers it. The 1,728 columns of a gated layer of 850
+    // are then 6 · 256 + 192, and the 864 of its gradients 3 · 224 + 192.
+    static constexpr int LAST_COLUMNS = Columns > 192 ? 192 : Columns;
 };
-using Tile128x256 = TileOf<256, false>;
-// For gradients only, as a gate's halves would not fit. Four of them cover a width of 850.
-using Tile128x224 = TileOf<224, false>;
-using Tile128x192 = TileOf<192, false>;
+using Tile128x256 = TileOf<256>;
+// For gradients only, as a gate's halves would not fit.
+using Tile128x224 = TileOf<224>;
+using Tile128x192 = TileOf<192>;
 using Tile128x128 = TileOf<128, true>;
-using Tile128x64 = TileOf<64, false>;
+using Tile128x64 = TileOf<64>;
+using Tile256x256_multicast = TileOf<256, false, 2>;
+using Tile256x224_multicast = TileOf<224, false, 2>;
 
 template <class Tile, class Epilogue>
 struct MainLoop {
@@ -26,13 +36,17 @@ struct MainLoop {
     static constexpr bool TRANSPOSE_A = A_IS_TRANSPOSED<F>, TRANSPOSE_B = B_IS_TRANSPOSED<F>;
     // A wgmma reads whole spans of the swizzle.
     static constexpr int B_BOX_COLUMNS = Tile::COLUMNS % BOX == 0 ? BOX : BOX / 2;
-    static constexpr int A_BOXES = Tile::ROWS / BOX, B_BOXES = Tile::COLUMNS / B_BOX_COLUMNS;
+    static constexpr int B_BOX_BYTES = BOX * B_BOX_COLUMNS * sizeof(bf16);
+    static constexpr int A_BOXES = Tile::BLOCK_ROWS / BOX, A_BYTES = A_BOXES * BOX_BYTES;
     static_assert(F != Form::Forward || Tile::COLUMNS % 64 == 0, "forward epilogues take 64 columns at a time");
     static constexpr int STRIPS = Tile::PING_PONG ? A_BOXES : 1, TILES = Tile::COLUMNS / 8;
+    // The warps of all blocks that work on one tile.
     static constexpr int TILE_WARPS = Tile::ROWS / STRIP_ROWS / STRIPS;
+    // Under ping-pong the whole epilogue is hidden already.
+    static constexpr bool DRAWS_EARLY = Epilogue::HAS_DROPOUT && !Tile::PING_PONG;
 
     // Shared memory, in order: the ring, the warps' store buffers, a tile of ones, barriers.
-    static constexpr int STAGE_BYTES = (Tile::ROWS + Tile::COLUMNS) * BOX * sizeof(bf16);
+    static constexpr int STAGE_BYTES = A_BYTES + Tile::COLUMNS * BOX * sizeof(bf16);
     using Stages = Ring<200 * 1024 / STAGE_BYTES, STAGE_BYTES>;
     static constexpr int STORES_AT = Stages::DATA_BYTES;
     static constexpr int ONES_AT = STORES_AT + CONSUMERS * WARPGROUP_WARPS * TmaStore::WARP_BYTES, ONES_BYTES = 1024;
@@ -55,6 +69,7 @@ struct MainLoop {
             store_shared(shared + ONES_AT + 4 * threadIdx.x, BF16_ONES);
         fence_async_proxy();
         __syncthreads();
+        if constexpr (Tile::BLOCKS > 1) share_barriers_with_cluster();
         wait_for_previous_kernel();
 
         if (consumer < 0) {
@@ -68,34 +83,103 @@ struct MainLoop {
         }
     }
 
-    static DEVICE void produce(const Gemm& gemm, const GemmMaps& maps, Stages ring) {
-        Schedule<F, Tile> schedule(gemm);
-        for (int index = blockIdx.x; index < schedule.jobs; index += gridDim.x) {
-            for (Job job = schedule.job(index); job.steps > 0; job.steps--, schedule.advance(job)) {
-                auto stage = ring.claim();
-                load_boxes<A_BOXES, TRANSPOSE_A>(stage.data, maps.a, schedule.a_origin(job), stage.full);
-                load_boxes<B_BOXES, TRANSPOSE_B, B_BOX_COLUMNS>(stage.data + A_BOXES * BOX_BYTES, maps.b,
-                                                                schedule.b_origin(job), stage.full);
-            }
+    static DEVICE int rank() { return blockIdx.x % Tile::BLOCKS; }
+
+    // Calls `body` with this block's rows of each of its cluster's jobs.
+    template <class Body>
+    static DEVICE void each_job(const Schedule<F, Tile>& schedule, Body body) {
+        for (int index = blockIdx.x / Tile::BLOCKS; index < schedule.jobs; index += gridDim.x / Tile::BLOCKS) {
+            Job job = schedule.job(index);
+            job.row += rank() * Tile::BLOCK_ROWS;
+            body(job);
         }
+    }
+
+    static DEVICE bool is_narrow(const Gemm& gemm, const Job& job) {
+        return Tile::LAST_COLUMNS < Tile::COLUMNS && gemm.columns - job.column <= Tile::LAST_COLUMNS;
+    }
+
+    static DEVICE void produce(const Gemm& gemm, const GemmMaps& maps, Stages ring) {
+        const Schedule<F, Tile> schedule(gemm);
+        each_job(schedule, [&](Job job) {
+            const int b_boxes = (is_narrow(gemm, job) ? Tile::LAST_COLUMNS : Tile::COLUMNS) / B_BOX_COLUMNS;
+            for (; job.steps > 0; job.steps--, schedule.advance(job)) {
+                const auto stage = ring.claim(A_BYTES + b_boxes * B_BOX_BYTES);
+                load_boxes<A_BOXES, TRANSPOSE_A>(stage.data, maps.a, schedule.a_origin(job), stage.full);
+                unroll<Tile::COLUMNS / B_BOX_COLUMNS>([&](int box) {
+                    if (box >= b_boxes || box % Tile::BLOCKS != rank()) return;
+                    const uint32_t target = stage.data + A_BYTES + box * B_BOX_BYTES;
+                    const Origin origin = box_origin<TRANSPOSE_B, B_BOX_COLUMNS>(schedule.b_origin(job), box);
+                    if constexpr (Tile::BLOCKS > 1) {
+                        multicast_box<Tile::BLOCKS>(target, maps.b, origin, stage.full);
+                    } else {
+                        load_box(target, maps.b, origin, stage.full);
+                    }
+                });
+            }
+        });
+        // This also keeps the block alive for as long as its partner's warps arrive on its barriers.
         ring.drain();
     }
 
     static DEVICE void consume(const Gemm& gemm, const typename Epilogue::Args& args, Stages ring, Turns turns,
                                TmaStore& store, int consumer, int warp, uint32_t ones) {
-        Schedule<F, Tile> schedule(gemm);
+        const Schedule<F, Tile> schedule(gemm);
         const int first_box = Tile::PING_PONG ? 0 : consumer;
-        for (int index = blockIdx.x, owner = 0; index < schedule.jobs; index += gridDim.x, owner ^= 1) {
-            Job job = schedule.job(index);
-            if (Tile::PING_PONG && owner != consumer) {
-                ring.skip(job.steps);
-                continue;
-            }
+        int owner = 1;
+        each_job(schedule, [&](const Job& job) {
+            owner ^= 1;
+            if (Tile::PING_PONG && owner != consumer) return ring.skip(job.steps);
             auto strip = [&](int i) { return schedule.strip(job, (first_box + i) * BOX + warp * STRIP_ROWS, 0); };
             unroll<STRIPS>([&](int i) { Epilogue::template prefetch<Tile::COLUMNS>(args, strip(i)); });
+            auto masks = early_masks(args, strip(0));
 
             Accumulators acc;
-            start_from(acc, F == Form::Forward && job.split == 0 ? gemm.bias : nullptr, job.column, gemm.columns);
+            start_from(acc, schedule.bias(job), job.column);
+            const Reduction reduction = {schedule, job, first_box, F == Form::Wgrad && owns_bias_gradient(strip(0)),
+                                         ones};
+            // ptxas serialises wgmmas of two widths that share a loop.
+            if (is_narrow(gemm, job)) {
+                reduction.template run<Tile::LAST_COLUMNS>(acc, ring, turns, masks);
+            } else {
+                reduction.template run<Tile::COLUMNS>(acc, ring, turns, masks);
+            }
+
+            if (strip(0).row >= schedule.row_end) return;
+            const int tile_warp = (rank() * CONSUMERS + first_box) * WARPGROUP_WARPS + warp;
+            if (!join_splits(acc, gemm, job.split, job.tile * TILE_WARPS + tile_warp)) return;
+            if constexpr (DRAWS_EARLY) {
+                masks.draw_rest();
+                Epilogue::finish(args, strip(0), acc[0], store, masks);
+            } else {
+                finish_strips<Epilogue>(args, strip(0), BOX, acc, store);
+            }
+        });
+    }
+
+    struct NoMasks {
+        DEVICE void draw_next() {}
+    };
+
+    static DEVICE auto early_masks(const typename Epilogue::Args& args, const Strip& strip) {
+        if constexpr (DRAWS_EARLY) {
+            return Epilogue::template early_masks<Tile::COLUMNS>(args, strip);
+        } else {
+            return NoMasks{};
+        }
+    }
+
+    // One consumer's walk through the stages of one job.
+    struct Reduction {
+        const Schedule<F, Tile>& schedule;
+        Job job;
+        int first_box;
+        // Whether it also computes the bias gradient, against the tile at `ones`.
+        bool sums_rows;
+        uint32_t ones;
+
+        template <int Columns, class AnyMasks>
+        DEVICE void run(Accumulators& acc, Stages& ring, Turns& turns, AnyMasks& masks) const {
             if (Tile::PING_PONG) turns.wait();
             pin(acc);
             // Only an empty tail's weight gradient has no steps. With a way around the loop, ptxas would put copies of
@@ -104,47 +188,51 @@ struct MainLoop {
             Job cursor = job;
             Barrier previous = {};
             for (int step = 0; step < job.steps; step++, schedule.advance(cursor)) {
-                auto stage = ring.receive();
+                const auto stage = ring.receive();
                 // Widths are padded to half a box, so the last stage of a tap may be half empty.
-                bool half_empty = F != Form::Wgrad && cursor.depth + BOX > gemm.a.columns;
-                uint32_t a = stage.data + first_box * BOX_BYTES, b = stage.data + A_BOXES * BOX_BYTES;
+                const bool half_empty = F != Form::Wgrad && cursor.depth + BOX > schedule.gemm.a.columns;
                 if (half_empty) {
-                    multiply<BOX_SLICES / 2, false>(acc, a, b, ones);
-                } else if (F == Form::Wgrad && owns_bias_gradient(strip(0))) {
-                    multiply<BOX_SLICES, F == Form::Wgrad>(acc, a, b, ones);
+                    multiply<Columns, BOX_SLICES / 2, false>(acc, stage.data);
+                } else if (sums_rows) {
+                    multiply<Columns, BOX_SLICES, F == Form::Wgrad>(acc, stage.data);
                 } else {
-                    multiply<BOX_SLICES, false>(acc, a, b, ones);
+                    multiply<Columns, BOX_SLICES, false>(acc, stage.data);
                 }
                 // One stage's wgmmas stay in flight, so the tensor cores never wait for this loop.
                 wgmma_wait<1>();
-                if (step > 0) previous.arrive_for_warp();
+                if (step > 0) release(previous);
                 previous = stage.empty;
+                masks.draw_next();
             }
             if (Tile::PING_PONG) turns.hand_over();
             wgmma_wait<0>();
             pin(acc);
-            if (job.steps > 0) previous.arrive_for_warp();
-
-            if (strip(0).row >= schedule.row_end) continue;
-            if (!join_splits(acc, gemm, job.split, job.tile * TILE_WARPS + first_box * WARPGROUP_WARPS + warp))
-                continue;
-            finish_strips<Epilogue>(args, strip(0), BOX, acc, store);
+            if (job.steps > 0) release(previous);
         }
-    }
 
-    template <int Slices, bool SumRows>
-    static DEVICE void multiply(Accumulators& acc, uint32_t a, uint32_t b, uint32_t ones) {
-        wgmma_fence();
-        unroll<Slices>([&](int slice) {
-            unroll<STRIPS>([&](int i) {
-                uint64_t rows = descriptor<TRANSPOSE_A>(a + i * BOX_BYTES, slice);
-                wgmma<Tile::COLUMNS, TRANSPOSE_A, TRANSPOSE_B>(acc[i], rows,
-                                                               descriptor<TRANSPOSE_B, B_BOX_COLUMNS>(b, slice));
-                if constexpr (SumRows) wgmma<8, TRANSPOSE_A, false>(acc[i] + TILES, rows, descriptor<false>(ones, 0));
+        template <int Columns, int Slices, bool SumsRows>
+        DEVICE void multiply(Accumulators& acc, uint32_t stage) const {
+            wgmma_fence();
+            unroll<Slices>([&](int slice) {
+                const uint64_t b = descriptor<TRANSPOSE_B, B_BOX_COLUMNS>(stage + A_BYTES, slice);
+                unroll<STRIPS>([&](int i) {
+                    const uint64_t a = descriptor<TRANSPOSE_A>(stage + (first_box + i) * BOX_BYTES, slice);
+                    wgmma<Columns, TRANSPOSE_A, TRANSPOSE_B>(acc[i], a, b);
+                    if constexpr (SumsRows) wgmma<8, TRANSPOSE_A, false>(acc[i] + TILES, a, descriptor<false>(ones, 0));
+                });
             });
-        });
-        wgmma_commit();
-    }
+            wgmma_commit();
+        }
+
+        // Each producer of a cluster writes into every block's stage, so all must hear that this one is free.
+        static DEVICE void release(Barrier empty) {
+            if constexpr (Tile::BLOCKS > 1) {
+                arrive_in_each_block<Tile::BLOCKS>(empty);
+            } else {
+                empty.arrive_for_warp();
+            }
+        }
+    };
 };
 
 }  // namespace sm90

@@ -76,17 +76,31 @@ struct Barrier {
     }
 };
 
-// Loads Count boxes, which continue down the matrix or, for a transposed operand, across it.
-template <int Count, bool Across = false, int BoxColumns = BOX>
+DEVICE void load_box(uint32_t target, const TensorMap& map, Origin origin, Barrier landed) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            target),
+        "l"(&map), "r"(origin.column), "r"(origin.row), "r"(landed.address)
+        : "memory");
+}
+
+DEVICE void prefetch_box(const TensorMap& map, Origin origin) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(origin.column),
+                 "r"(origin.row)
+                 : "memory");
+}
+
+// An operand's boxes continue down the matrix or, if it is transposed, across it.
+template <bool Transposed, int BoxColumns = BOX>
+DEVICE Origin box_origin(Origin first, int box) {
+    return Transposed ? Origin{first.row, first.column + box * BoxColumns}
+                      : Origin{first.row + box * BOX, first.column};
+}
+
+template <int Count, bool Transposed = false>
 DEVICE void load_boxes(uint32_t target, const TensorMap& map, Origin origin, Barrier landed) {
-    unroll<Count>([&](int i) {
-        int row = origin.row + (Across ? 0 : i * BOX), column = origin.column + (Across ? i * BoxColumns : 0);
-        asm volatile(
-            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::
-                "r"(target + i * BOX_BYTES / BOX * BoxColumns),
-            "l"(&map), "r"(column), "r"(row), "r"(landed.address)
-            : "memory");
-    });
+    unroll<Count>(
+        [&](int box) { load_box(target + box * BOX_BYTES, map, box_origin<Transposed>(origin, box), landed); });
 }
 
 // A ring of stages between the producer and the consumers. Each thread's copy tracks its own position.
@@ -109,17 +123,23 @@ public:
         unroll<Stages>([&](int i) { stage(i).full.init(1), stage(i).empty.init(releasing_warps); });
     }
 
-    // Producer: the next stage, once it is free. The caller loads all its bytes.
-    DEVICE Stage claim() {
+    // Producer: the next stage, once it is free. The caller then says how many bytes `full` is to expect.
+    DEVICE Stage await_free() {
         Stage next = stage(index);
         next.empty.wait_or_trap(parity ^ 1);
-        next.full.arrive_expecting(StageBytes);
         step();
         return next;
     }
 
+    // The same, for a caller that loads exactly `bytes` into it.
+    DEVICE Stage claim(int bytes = StageBytes) {
+        Stage next = await_free();
+        next.full.arrive_expecting(bytes);
+        return next;
+    }
+
     DEVICE void drain() {
-        for (int i = 0; i < Stages; i++) stage(index).empty.wait_or_trap(parity ^ 1), step();
+        for (int i = 0; i < Stages; i++) await_free();
     }
 
     // Consumer: the next stage, once it has landed. Each warp arrives on `empty` when its wgmmas have retired.
@@ -135,12 +155,12 @@ public:
         index = (index + stages) % Stages;
     }
 
-private:
     DEVICE Stage stage(uint32_t i) const {
         uint32_t pair = barriers + 2 * i * Barrier::BYTES;
         return {data + i * StageBytes, {pair}, {pair + Barrier::BYTES}};
     }
 
+private:
     DEVICE void step() {
         if (++index == Stages) index = 0, parity ^= 1;
     }

@@ -87,6 +87,21 @@ DEVICE void store_shared(uint32_t address, uint32_t word) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+DEVICE void store_shared(uint32_t address, float4 four) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four.x), "f"(four.y), "f"(four.z),
+                 "f"(four.w)
+                 : "memory");
+}
+
+DEVICE float4 load_shared(uint32_t address) {
+    float4 four;
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+                 : "r"(address)
+                 : "memory");
+    return four;
+}
+
 // Copies 16 bytes, or writes zeros without touching `source`.
 DEVICE void copy_async(uint32_t target, const void* source, bool inside) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(inside ? 16 : 0)
@@ -131,7 +146,8 @@ constexpr uint32_t BF16_ONES = 0x3f803f80;
 // ---- Dependent launch ----
 
 // On Hopper a kernel may start while the one before it still runs. Until this returns it may read only the batch's
-// upload. Every kernel calls it, so the wait reaches back through the whole chain; the next kernel may start now.
+// upload and the parameters, which change in a graph's last kernel alone. Every kernel calls it, so the wait reaches
+// back through the whole chain; the next kernel may start now.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -1,4 +1,4 @@
-// What both main loops share: which tiles there are, in what order, where each step's operands lie, and how
+// What the main loops share: which tiles there are, in what order, where each step's operands lie, and how
 // accumulators start and meet.
 //
 // A causal convolution is a matrix product whose reduction runs over (tap, channel), with the rows of the activations
@@ -51,7 +51,11 @@ struct Schedule {
     }
 
     DEVICE Job job(unsigned index) const {
-        unsigned tiles = row_tiles * column_tiles, tile = index % tiles, split = index / tiles;
+        const unsigned tiles = row_tiles * column_tiles;
+        return job(index % tiles, index / tiles);
+    }
+
+    DEVICE Job job(unsigned tile, unsigned split) const {
         unsigned band = tile / (BAND * column_tiles), in_band = tile % (BAND * column_tiles);
         unsigned height = min(BAND, row_tiles - int(band) * BAND);
         unsigned row_tile = band * BAND + in_band % height, column_tile = in_band / height;
@@ -87,6 +91,11 @@ struct Schedule {
         return {job.depth - delay(job), job.column};
     }
 
+    // Only one of the blocks that share a tile adds the bias.
+    DEVICE const float* bias(const Job& job) const {
+        return F == Form::Forward && job.split == 0 ? gemm.bias : nullptr;
+    }
+
     DEVICE int delay(const Job& job) const { return gemm.taps - 1 - job.tap; }
 
     DEVICE Strip strip(const Job& job, int row_offset, int column_offset) const {
@@ -101,12 +110,20 @@ constexpr int BIAS_TILES = F == Form::Wgrad;
 
 DEVICE bool owns_bias_gradient(const Strip& strip) { return strip.column == 0 && strip.tap == 0; }
 
-// Starting from the bias costs nothing in the epilogue, and its loads overlap the first operands'.
 template <int Strips, int Tiles>
-DEVICE void start_from(float (&acc)[Strips][Tiles][4], const float* bias, int column, int column_end) {
+DEVICE void start_from_zero(float (&acc)[Strips][Tiles][4]) {
+    unroll<Strips * Tiles>([&](int i) { unroll<4>([&](int j) { acc[i / Tiles][i % Tiles][j] = 0; }); });
+}
+
+// Starting from the bias costs nothing in the epilogue, and its loads overlap the first operands'. They are not
+// checked against the result's width: the parameter store has room for a tile past its end, and no epilogue looks at
+// the columns that start from whatever follows the bias.
+template <int Strips, int Tiles>
+DEVICE void start_from(float (&acc)[Strips][Tiles][4], const float* bias, int column) {
+    if (!bias) return start_from_zero(acc);
+    const float2* pairs = f32_pair(bias, 0, 0, column);
     unroll<Tiles>([&](int tile) {
-        float2 pair = {};
-        if (bias && column + 8 * tile < column_end) pair = *f32_pair(bias, 0, 0, column + 8 * tile);
+        const float2 pair = pairs[4 * tile];
         unroll<Strips>([&](int strip) { unroll<4>([&](int i) { acc[strip][tile][i] = i % 2 ? pair.y : pair.x; }); });
     });
 }
@@ -132,7 +149,7 @@ DEVICE bool join_splits(float (&acc)[Strips][Tiles][4], const Gemm& gemm, int sp
     __syncwarp();
     __threadfence();
 
-    start_from(acc, nullptr, 0, 0);
+    start_from_zero(acc);
 #pragma unroll(Strips* Tiles <= 9 ? 4 : 1)
     for (int other = 0; other < gemm.splits; other++) {
         each_tile(other, [](float (&d)[4], float4* partial) {

@@ -5,16 +5,16 @@
 
 namespace sm90 {
 
-// Describes 16 steps of the reduction, the `slice`th of four, in boxes of BoxColumns that start at `address`.
+// Describes 16 steps of the reduction, the `slice`th such, in boxes of BoxColumns that start at `address`.
 //
 // The stride offset is eight rows of a box. A plain operand has the reduction along its rows: a slice is 32 bytes
 // further, and boxes stack into one tall tile. A transposed one has it down the rows: a slice is 16 rows further, and
-// the leading offset leads to the box with the next columns.
-template <bool Transposed, int BoxColumns = BOX>
+// the leading offset leads past StackedRows to the box with the next columns.
+template <bool Transposed, int BoxColumns = BOX, int StackedRows = BOX>
 DEVICE uint64_t descriptor(uint32_t address, int slice) {
     static_assert(BoxColumns == BOX || (Transposed && BoxColumns == BOX / 2), "a row is one span of the swizzle");
     constexpr uint32_t ROW_BYTES = BoxColumns * sizeof(bf16);
-    constexpr uint64_t LEADING_OFFSET = Transposed ? BOX * ROW_BYTES : 16, STRIDE_OFFSET = 8 * ROW_BYTES;
+    constexpr uint64_t LEADING_OFFSET = Transposed ? StackedRows * ROW_BYTES : 16, STRIDE_OFFSET = 8 * ROW_BYTES;
     constexpr uint64_t SWIZZLE = ROW_BYTES == 128 ? 1 : 2;
     constexpr uint64_t LAYOUT = LEADING_OFFSET / 16 << 16 | STRIDE_OFFSET / 16 << 32 | SWIZZLE << 62;
     return LAYOUT | ((address & 0x3ffff) / 16 + slice * (Transposed ? 16 * ROW_BYTES : 32) / 16);
@@ -38,6 +38,12 @@ DEVICE void pin(float (&acc)[Strips][Tiles][4]) {
     });
 }
 
+// The same for an operand in registers, which a wgmma reads until it retires.
+template <int Slices>
+DEVICE void pin(uint32_t (&operand)[Slices][4]) {
+    unroll<Slices * 4>([&](int i) { asm volatile("" : "+r"(operand[i / 4][i % 4])::"memory"); });
+}
+
 // Inline PTX has no arrays, so each register is spelled out.
 // clang-format off
 #define NAMES_0 \
@@ -55,9 +61,10 @@ DEVICE void pin(float (&acc)[Strips][Tiles][4]) {
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define TILE(t) "+f"(d[t][0]), "+f"(d[t][1]), "+f"(d[t][2]), "+f"(d[t][3])
 #define TILES(t) TILE(t), TILE(t + 1), TILE(t + 2), TILE(t + 3), TILE(t + 4), TILE(t + 5), TILE(t + 6), TILE(t + 7)
-#define WGMMA(n, results, operands, transposes)                             \
-    "{ .reg .pred add; setp.eq.b32 add, 0, 0; "                             \
+#define WGMMA_IF(adds, n, results, operands, transposes)                    \
+    "{ .reg .pred add; setp.ne.b32 add, " #adds ", 0; "                     \
     "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" results "}, " operands ", add, 1, 1, " transposes "; }"
+#define WGMMA(n, results, operands, transposes) WGMMA_IF(1, n, results, operands, transposes)
 #define INPUTS "l"(a), "l"(b), "n"(int(TransposeA)), "n"(int(TransposeB))
 
 // d (64 × N) += a · b, where d is N / 8 tiles of this warp's strip.
@@ -82,10 +89,16 @@ DEVICE void wgmma(float (*d)[4], uint64_t a, uint64_t b) {
     }
 }
 
-// The same for N = 128, with `a` in registers as mma.sync has it. They must not change until the wgmma retires.
+// d = a · b for N = 128, which spares clearing d.
+DEVICE void wgmma_overwrite(float (&d)[16][4], uint64_t a, uint64_t b) {
+    asm volatile(WGMMA_IF(0, 128, NAMES_0 NAMES_1, "%64, %65", "0, 0") : TILES(0), TILES(8) : "l"(a), "l"(b));
+}
+
+// d += a · b for N = 128, with `a` in registers as mma.sync has it. They must not change until the wgmma retires.
+template <bool TransposeB = false>
 DEVICE void wgmma_from_registers(float (&d)[16][4], const uint32_t (&a)[4], uint64_t b) {
-    asm volatile(WGMMA(128, NAMES_0 NAMES_1, "{%64, %65, %66, %67}, %68", "0")
-                 : TILES(0), TILES(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    asm volatile(WGMMA(128, NAMES_0 NAMES_1, "{%64, %65, %66, %67}, %68", "%69")
+                 : TILES(0), TILES(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TransposeB)));
 }
 // clang-format on
 
@@ -96,6 +109,7 @@ DEVICE void wgmma_from_registers(float (&d)[16][4], const uint32_t (&a)[4], uint
 #undef NAMES_4
 #undef TILE
 #undef TILES
+#undef WGMMA_IF
 #undef WGMMA
 #undef INPUTS
 

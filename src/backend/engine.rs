@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::profile::KernelTime;
-use super::{Backend, Carried, DeviceInfo, Dropout, Learn, Options, Precision, Store, Update};
+use super::profile::{KernelSamples, KernelTime, Pass, Selection};
+use super::tuning::{Card, Tuning, TuningInfo};
+use super::{Backend, Carried, DeviceInfo, Dropout, Learn, Options, PendingScores, Precision, Store, Update};
 use crate::data::{Batch, NO_TARGET};
 use crate::error::{Error, Result, ensure};
 use crate::random::derive;
@@ -55,7 +56,7 @@ pub(crate) struct Part {
 }
 
 impl Part {
-    fn whole(batch: &Batch) -> Part {
+    pub fn whole(batch: &Batch) -> Part {
         Part { targets: batch.target_count(), is_first: true, is_last: true }
     }
 }
@@ -198,14 +199,37 @@ impl Engine {
         Ok(gradients)
     }
 
-    /// For benchmarks and tests, and not a stable interface: the names that `Options::variant` accepts here.
-    #[doc(hidden)]
+    /// The kernels that score `batch`, or that compute its gradients for `step`, in order. This shows what was fused
+    /// and which variants were picked. Their names may change between versions.
+    pub fn kernels(&mut self, batch: &Batch, step: Option<&Step>) -> Result<Vec<String>> {
+        let launches = self.launches(batch, step)?.into_iter();
+        Ok(launches.filter(|launch| launch.pass != Pass::Update).map(|launch| launch.kernel).collect())
+    }
+
+    /// The names that [`Options::variant`] accepts on this device.
     pub fn variants(&self) -> Vec<&'static str> {
         self.backend.variants()
     }
 
     pub(crate) fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    /// See [`Backend::card`].
+    pub(crate) fn card(&self) -> Option<&Card> {
+        self.backend.card()
+    }
+
+    pub(crate) fn tuning(&self) -> Option<&Arc<Tuning>> {
+        self.backend.tuning()
+    }
+
+    /// See [`Backend::follow`].
+    pub(crate) fn follow(&mut self, table: Tuning) -> Result<()> {
+        let info = TuningInfo::new(&table, &self.network);
+        self.backend.follow(Arc::new(table))?;
+        self.info.tuning = Some(info);
+        Ok(())
     }
 
     pub(crate) fn peak_bytes(&self) -> usize {
@@ -234,16 +258,30 @@ impl Engine {
         }
     }
 
-    /// [`Backend::score`], checked.
+    /// Appends the log-probability of each target; see [`Backend`] for `states`.
     pub(crate) fn score_from(
         &mut self,
         batch: &Batch,
         states: &mut [Option<Carried>],
         logprobs: &mut Vec<f32>,
     ) -> Result<()> {
+        let scores = self.start_scoring(batch, states)?;
+        self.finish_scoring(scores, logprobs)
+    }
+
+    /// The first half of [`Engine::score_from`]. The caller can build and start the next batch before it finishes this.
+    pub(crate) fn start_scoring(&mut self, batch: &Batch, states: &mut [Option<Carried>]) -> Result<PendingScores> {
         self.check(batch)?;
         assert!(states.is_empty() || states.len() == batch.segments.len());
-        if batch.rows() == 0 { Ok(()) } else { self.backend.score(batch, states, logprobs) }
+        if batch.rows() == 0 { Ok(PendingScores::ready(Vec::new())) } else { self.backend.start_scoring(batch, states) }
+    }
+
+    pub(crate) fn finish_scoring(&mut self, scores: PendingScores, logprobs: &mut Vec<f32>) -> Result<()> {
+        if !scores.is_ready() {
+            self.backend.wait_for(&scores)?;
+        }
+        logprobs.extend_from_slice(scores.logprobs());
+        Ok(())
     }
 
     /// See [`Backend::cluster_logprobs`].
@@ -296,14 +334,21 @@ impl Engine {
         self.backend.profile(batch, learn.as_ref())
     }
 
+    /// [`Backend::launches`] of scoring, or of a training step.
+    pub(crate) fn launches(&mut self, batch: &Batch, step: Option<&Step>) -> Result<Vec<KernelTime>> {
+        self.check(batch)?;
+        let learn = step.map(|step| self.learn(batch, step, Part::whole(batch))).transpose()?;
+        if batch.rows() == 0 { Ok(Vec::new()) } else { self.backend.launches(batch, learn.as_ref()) }
+    }
+
     /// [`Backend::time_kernels`] of scoring, or of a training step.
     pub(crate) fn time_kernels(
         &mut self,
         batch: &Batch,
         step: Option<&Step>,
-        chosen: &dyn Fn(&KernelTime) -> bool,
+        chosen: Selection,
         repeats: usize,
-    ) -> Result<Vec<KernelTime>> {
+    ) -> Result<Vec<KernelSamples>> {
         self.check(batch)?;
         let learn = step.map(|step| self.learn(batch, step, Part::whole(batch))).transpose()?;
         self.backend.time_kernels(batch, learn.as_ref(), chosen, repeats)
@@ -325,11 +370,16 @@ impl Engine {
     /// No id reaches a kernel without passing here.
     fn check(&self, batch: &Batch) -> Result<()> {
         ensure!(batch.rows() <= MAX_BATCH_ROWS, "a batch holds at most {MAX_BATCH_ROWS} tokens, not {}", batch.rows());
+        let size = self.network.vocab_size as u32;
+        // These look at every id without a branch, which lets the compiler take several at a time.
+        let inputs_fit = batch.inputs.iter().fold(true, |fit, &id| fit & (id < size));
+        let targets_fit = batch.targets.iter().fold(true, |fit, &id| fit & ((id < size) | (id == NO_TARGET)));
+        if inputs_fit && targets_fit {
+            return Ok(());
+        }
         let targets = batch.targets.iter().filter(|&&target| target != NO_TARGET);
         let largest = batch.inputs.iter().chain(targets).copied().max().unwrap_or(0);
-        let size = self.network.vocab_size;
-        ensure!((largest as usize) < size, "the token id {largest} is outside the vocabulary of {size} words");
-        Ok(())
+        Err(Error::Invalid(format!("the token id {largest} is outside the vocabulary of {size} words")))
     }
 
     fn find(&self, name: &str) -> Result<(WeightsId, Field)> {

@@ -6,8 +6,10 @@ mod dropout;
 mod engine;
 pub(crate) mod flops;
 mod options;
+mod pending;
 pub(crate) mod profile;
 mod room;
+pub(crate) mod tuning;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -17,9 +19,11 @@ pub(crate) use dropout::Dropout;
 pub use engine::{Engine, Step, StepReport};
 pub(crate) use engine::{MAX_BATCH_ROWS, Part};
 pub use options::{Device, Kernels, Options, Precision};
-use profile::{KernelTime, median};
+pub(crate) use pending::PendingScores;
+use profile::{KernelSamples, KernelTime, Selection};
 pub(crate) use room::Room;
 use serde::Serialize;
+use tuning::{Card, Tuning, TuningInfo};
 
 use crate::data::Batch;
 use crate::error::{Error, Result};
@@ -88,6 +92,8 @@ pub(crate) struct DeviceInfo {
     /// Why `auto` did not take a GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fallback: Option<String>,
+    #[serde(skip)]
+    pub tuning: Option<TuningInfo>,
 }
 
 /// A device with one network's parameters on it. [`Engine`] checks every batch, id and length before it gets here.
@@ -109,8 +115,14 @@ pub(crate) trait Backend: Send {
         self.write(store, weights, Field::Matrix, &transpose(matrix, outputs))
     }
 
-    /// Appends the log-probability of each target, in row order. A batch without targets skips the softmax.
-    fn score(&mut self, batch: &Batch, states: &mut [Option<Carried>], logprobs: &mut Vec<f32>) -> Result<()>;
+    /// Starts on the log-probability of each target, in row order, and may return before it has them. A batch without
+    /// targets skips the softmax.
+    fn start_scoring(&mut self, batch: &Batch, states: &mut [Option<Carried>]) -> Result<PendingScores>;
+
+    /// Returns once `scores` are ready. It is called only if they were not.
+    fn wait_for(&mut self, _scores: &PendingScores) -> Result<()> {
+        unreachable!("this backend's scores are ready when it returns them")
+    }
 
     /// For each state, the log-softmax of one cluster at its last row: the head (`None`), whose last entries are the
     /// tails' classes, or a tail on its own. The result is `[state][entry]`.
@@ -135,24 +147,44 @@ pub(crate) trait Backend: Send {
     /// Scores or learns from one batch, and times every kernel.
     fn profile(&mut self, batch: &Batch, learn: Option<&Learn>) -> Result<Vec<KernelTime>>;
 
-    /// As [`Backend::profile`], for the chosen kernels only, each as the typical time of `repeats` runs.
+    /// What [`Backend::profile`] would run. A device that makes plans runs nothing for it.
+    fn launches(&mut self, batch: &Batch, learn: Option<&Learn>) -> Result<Vec<KernelTime>> {
+        let without_update = learn.map(|learn| Learn { update: None, ..*learn });
+        self.profile(batch, without_update.as_ref())
+    }
+
+    /// As [`Backend::profile`], for the chosen kernels only, each run `repeats` times or more. All get as many samples.
     fn time_kernels(
         &mut self,
         batch: &Batch,
         learn: Option<&Learn>,
-        chosen: &dyn Fn(&KernelTime) -> bool,
+        chosen: Selection,
         repeats: usize,
-    ) -> Result<Vec<KernelTime>> {
+    ) -> Result<Vec<KernelSamples>> {
         let runs = (0..repeats.max(1)).map(|_| self.profile(batch, learn)).collect::<Result<Vec<_>>>()?;
-        let typical = |(index, kernel): (usize, &KernelTime)| {
-            let mut seconds: Vec<f64> = runs.iter().map(|run| run[index].seconds).collect();
-            KernelTime { seconds: median(&mut seconds), ..kernel.clone() }
+        let samples = |(index, launch): (usize, &KernelTime)| KernelSamples {
+            launch: launch.clone(),
+            seconds: runs.iter().map(|run| run[index].seconds).collect(),
         };
-        Ok(runs[0].iter().enumerate().filter(|(_, kernel)| chosen(kernel)).map(typical).collect())
+        Ok(runs[0].iter().enumerate().filter(|&(index, launch)| chosen(index, launch)).map(samples).collect())
     }
 
     /// The names that [`Options::variant`] accepts on this device.
     fn variants(&self) -> Vec<&'static str>;
+
+    /// `None` for a device that is not a GPU, which has nothing to tune.
+    fn card(&self) -> Option<&Card> {
+        None
+    }
+
+    fn tuning(&self) -> Option<&Arc<Tuning>> {
+        None
+    }
+
+    /// Picks kernels by this table from now on. The error completes a sentence whose subject is the table's file.
+    fn follow(&mut self, table: Arc<Tuning>) -> Result<()> {
+        Err(Error::Invalid(not_for_the_cpu(&table)))
+    }
 
     /// The most memory that parameters, plans and states have held at once, in bytes.
     fn peak_bytes(&self) -> usize;
@@ -160,29 +192,39 @@ pub(crate) trait Backend: Send {
 
 /// Where `Options::device` leads on this machine.
 enum Choice {
-    Gpu(cuda::Gpu),
+    Gpu(Box<cuda::Gpu>),
     /// With the reason, if `auto` could not take a GPU.
     Cpu(Option<String>),
 }
 
 fn choose(options: &Options) -> Result<Choice> {
-    match options.device {
-        Device::Cpu => Ok(Choice::Cpu(None)),
-        Device::Cuda(index) => cuda::Gpu::open(index, options).map(Choice::Gpu),
+    let choice = match options.device {
+        Device::Cpu => Choice::Cpu(None),
+        Device::Cuda(index) => Choice::Gpu(Box::new(cuda::Gpu::open(index, options)?)),
         Device::Auto => match cuda::Gpu::open(0, options) {
-            Err(Error::Device(reason)) => Ok(Choice::Cpu(Some(reason))),
-            opened => opened.map(Choice::Gpu),
+            Err(Error::Device(reason)) => Choice::Cpu(Some(reason)),
+            opened => Choice::Gpu(Box::new(opened?)),
         },
+    };
+    if let (Choice::Cpu(fallback), Some(path)) = (&choice, &options.tuning) {
+        let reason = fallback.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        return Err(Error::file(path, not_for_the_cpu(&Tuning::open(path)?) + &reason));
     }
+    Ok(choice)
+}
+
+fn not_for_the_cpu(table: &Tuning) -> String {
+    format!("is a tuning table for a GPU, {}, and the device is the CPU", table.card)
 }
 
 /// Opens the device that `options` asks for, with every parameter zero.
 fn open(network: &Arc<Network>, options: &Options) -> Result<(Box<dyn Backend>, DeviceInfo)> {
     let (backend, fallback) = match choose(options)? {
-        Choice::Gpu(gpu) => (cuda::open(gpu, network.clone())?, None),
+        Choice::Gpu(gpu) => (cuda::open(*gpu, network.clone())?, None),
         Choice::Cpu(fallback) => (cpu::open(network.clone(), options)?, fallback),
     };
-    let info = DeviceInfo { fallback, ..backend.info() };
+    let tuning = backend.tuning().map(|table| TuningInfo::new(table, network));
+    let info = DeviceInfo { fallback, tuning, ..backend.info() };
     Ok((backend, info))
 }
 

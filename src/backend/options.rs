@@ -1,6 +1,7 @@
 //! Where and how an engine computes.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::error::Error;
@@ -61,12 +62,15 @@ pub struct Options {
     pub threads: Option<usize>,
     /// The family of kernels.
     pub kernels: Kernels,
-    /// For benchmarks and tests, and not a stable interface: uses this kernel variant wherever it applies.
-    #[doc(hidden)]
+    /// A table that `gcnn tune` wrote, which then picks a GPU's kernels. It must be for the card that is used.
+    pub tuning: Option<PathBuf>,
+    /// Uses this kernel variant wherever it applies. [`Engine::variants`](crate::Engine::variants) has the names, which
+    /// may change between versions.
     pub variant: Option<String>,
-    /// For benchmarks and tests, and not a stable interface: overrides the choice to fuse bottleneck blocks.
-    #[doc(hidden)]
+    /// Overrides the choice to run each bottleneck block as one kernel, where the device has such a kernel.
     pub fuse_blocks: Option<bool>,
+    /// Overrides the choice to run a GPU's independent kernels side by side.
+    pub branches: Option<bool>,
 }
 
 impl FromStr for Device {

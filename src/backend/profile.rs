@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::tuning::{Choice, LaunchKey};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Pass {
@@ -49,6 +51,43 @@ pub(crate) struct KernelTime {
     #[serde(flatten)]
     pub work: Work,
     pub seconds: f64,
+    /// Whether it may start before the launch in front of it has ended.
+    pub dependent: bool,
+    /// Launches on different branches may run side by side. The main one is 0.
+    pub branch: usize,
+    /// `None` for a kernel that has only one form.
+    #[serde(flatten)]
+    pub variants: Option<Variants>,
+}
+
+/// The ways in which a launch can be run.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Variants {
+    #[serde(skip)]
+    pub key: LaunchKey,
+    #[serde(flatten)]
+    pub chosen: Choice,
+    /// Those that are worth timing. Only [`Engine::launches`](super::Engine::launches) is sure to list them.
+    #[serde(skip)]
+    pub candidates: Vec<Choice>,
+}
+
+/// Several times of one launch.
+#[derive(Clone, Debug)]
+pub(crate) struct KernelSamples {
+    pub launch: KernelTime,
+    pub seconds: Vec<f64>,
+}
+
+/// Says of a launch, and of its index in its plan, whether it is wanted.
+pub(crate) type Selection<'a> = &'a dyn Fn(usize, &KernelTime) -> bool;
+
+impl KernelTime {
+    /// A launch that has not been timed, and that overlaps no other.
+    pub fn new(kernel: String, layer: &str, pass: Pass, work: Work) -> KernelTime {
+        let layer = layer.to_owned();
+        KernelTime { kernel, layer, pass, work, seconds: 0.0, dependent: false, branch: 0, variants: None }
+    }
 }
 
 impl std::ops::AddAssign for Work {
@@ -63,9 +102,4 @@ impl std::ops::AddAssign for Work {
 /// Whether a plan with these launches runs any bottleneck block as one kernel.
 pub(crate) fn fuses_blocks(launches: &[KernelTime]) -> bool {
     launches.iter().any(|launch| launch.kernel.starts_with("bottleneck"))
-}
-
-pub(crate) fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }

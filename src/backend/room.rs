@@ -15,7 +15,7 @@ pub(crate) struct Room {
 
 enum Place {
     Cpu(cpu::Footprint),
-    Gpu(cuda::Gpu),
+    Gpu(Box<cuda::Gpu>),
 }
 
 impl Room {

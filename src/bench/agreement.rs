@@ -4,7 +4,7 @@ use crate::backend::{Device, DeviceInfo, Engine, Kernels, Options, Precision, St
 use crate::data::Batch;
 use crate::error::Result;
 use crate::random::derive;
-use crate::tape::Network;
+use crate::tape::{Gate, Network, Op};
 use crate::tensor::{Field, Init, Role, Weights};
 
 /// Tensors are compared in pieces of this many values, so that one wrong tile is not lost in the norm of all.
@@ -47,6 +47,29 @@ pub(crate) fn lively_engine(network: Network, options: &Options, round: fn(f32, 
             values.iter_mut().for_each(|value| *value = middle + round(*value, bound as f32));
             engine.write(Store::Values, &weights.tensor_name(field), &weights.file_shape(field), &values)?;
         }
+    }
+    Ok(engine)
+}
+
+/// A [`lively_engine`] for a network of any depth. A unit that does not saturate would make the activations grow from
+/// layer to layer, so its weights are smaller.
+pub(crate) fn tame_engine(network: Network, options: &Options) -> Result<Engine> {
+    const SCALE: f32 = 0.3;
+    let mut engine = lively_engine(network.clone(), options, unrounded)?;
+    for op in &network.ops {
+        let Op::Conv { weights, gate, .. } = *op else { continue };
+        let weights = &network.weights[weights];
+        let saturates = match gate {
+            Gate::Glu | Gate::Gtu | Gate::Tanh => true,
+            Gate::Bilinear | Gate::Relu | Gate::Linear => false,
+        };
+        if saturates || weights.role != Role::Convolution {
+            continue;
+        }
+        let name = weights.tensor_name(if weights.normalized { Field::Gain } else { Field::Matrix });
+        let mut array = engine.parameter(&name)?;
+        array.values.iter_mut().for_each(|value| *value *= SCALE);
+        engine.set_parameter(&name, &array)?;
     }
     Ok(engine)
 }
@@ -115,6 +138,26 @@ fn piece_errors(actual: &[f32], expected: &[f32]) -> impl Iterator<Item = f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::{Size, Tokens};
+    use crate::model::{Config, Preset};
+
+    /// Otherwise `gcnn tune` would blame a kernel for what is only rounding.
+    #[test]
+    fn rounding_stays_within_the_tolerance_in_a_deep_network_of_every_gate() {
+        let batch = Tokens::new(50).batch(Size { batch: 4, length: 128 });
+        let errors = [Gate::Glu, Gate::Gtu, Gate::Bilinear, Gate::Relu, Gate::Tanh, Gate::Linear].map(|gate| {
+            let layers = "[(32,3)]*24".parse().unwrap();
+            let config =
+                Config { embed: 32, layers, gate, cutoffs: vec![], ..Preset::named("small").unwrap().config() };
+            let [exact, rounded] = [Precision::F32, Precision::Bf16].map(|precision| {
+                let options = Options { device: Device::Cpu, precision, ..Options::default() };
+                let mut engine = tame_engine(config.network(50).unwrap(), &options).unwrap();
+                [Outcome::scores(&mut engine, &batch).unwrap(), Outcome::gradients(&mut engine, &batch, 0.2).unwrap()]
+            });
+            (gate, rounded[0].error(&exact[0]), rounded[1].error(&exact[1]))
+        });
+        assert!(errors.iter().all(|&(_, scores, gradients)| scores.max(gradients) < 0.1), "{errors:?}");
+    }
 
     #[test]
     fn one_wrong_score_or_piece_is_the_error() {

@@ -4,9 +4,9 @@ use std::hint::black_box;
 
 use serde::{Deserialize, Serialize};
 
-use super::throughput::Task;
 use super::{Budget, Size, Timing, Tokens};
 use crate::backend::Options;
+use crate::backend::tuning::Task;
 use crate::data::{Dataset, Vocabulary};
 use crate::error::Result;
 use crate::model::{Config, Model};

@@ -2,12 +2,14 @@
 //! A kernel is timed alone, by its backend.
 
 pub(crate) mod agreement;
+pub(crate) mod compare;
 pub(crate) mod kernel;
 pub(crate) mod latency;
 pub(crate) mod peer;
 pub(crate) mod throughput;
 mod timing;
 mod tokens;
+pub(crate) mod tune;
 
 pub(crate) use timing::{Budget, Timing};
 pub(crate) use tokens::{Size, Tokens};

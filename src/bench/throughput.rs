@@ -1,20 +1,18 @@
 //! The speed of training on, or scoring, batches of one size.
 
+use std::time::Instant;
+
 use super::{Budget, Size, Timing, Tokens};
 use crate::backend::profile::KernelTime;
-use crate::backend::{Engine, Options, Step, flops};
+use crate::backend::tuning::Task;
+use crate::backend::{Engine, Options, Part, Step, flops};
+use crate::data::Batch;
 use crate::error::{Error, Result};
 use crate::tape::Network;
 
 const DROPOUT: f32 = 0.2;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Task {
-    /// Forward with dropout, backward and the update.
-    Train,
-    Score,
-}
+/// A pipeline goes round this many batches, which are made before the clock starts.
+const PIPELINE_BATCHES: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Throughput {
@@ -46,15 +44,47 @@ impl Task {
                 None => {
                     logprobs.clear();
                     engine.score_from(batch, &mut [], &mut logprobs)?;
-                    logprobs.iter().sum::<f32>().is_finite()
+                    are_finite(&logprobs)
                 }
             };
-            // A step that is not applied skips the update, and would look faster than it is.
-            let problem = "the loss or its gradient is not finite, so the time would mean nothing";
-            if is_finite { Ok(()) } else { Err(Error::Invalid(problem.into())) }
+            check_finite(is_finite)
         })?;
         let timed = &flops[flops.len() - timing.runs..];
         Ok(Throughput { timing, flops: timed.iter().sum::<f64>() / timed.len() as f64 })
+    }
+
+    /// The mean time of `count` batches in a row, each started before the one in front of it is waited for. That is how
+    /// training and evaluation run.
+    pub fn measure_pipelined(self, engine: &mut Engine, size: Size, count: usize) -> Result<f64> {
+        let mut tokens = Tokens::new(engine.network().vocab_size);
+        let batches: Vec<Batch> = (0..count.min(PIPELINE_BATCHES)).map(|_| tokens.batch(size)).collect();
+        // Each of the two host buffers has graphs of its own, which the warm-up makes.
+        let warm_up = batches.iter().flat_map(|batch| [batch, batch]);
+        self.run_pipelined(engine, warm_up)?;
+        let start = Instant::now();
+        self.run_pipelined(engine, batches.iter().cycle().take(count))?;
+        Ok(start.elapsed().as_secs_f64() / count as f64)
+    }
+
+    fn run_pipelined<'a>(self, engine: &mut Engine, batches: impl Iterator<Item = &'a Batch>) -> Result<()> {
+        let mut logprobs = Vec::new();
+        let mut finish = |engine: &mut Engine, scores| match scores {
+            Some(scores) => {
+                logprobs.clear();
+                engine.finish_scoring(scores, &mut logprobs)?;
+                check_finite(are_finite(&logprobs))
+            }
+            None => check_finite(engine.collect()?.applied),
+        };
+        let mut in_flight = None;
+        for batch in batches {
+            let scores = match self.step() {
+                Some(step) => engine.submit(batch, &mut [], &step, Part::whole(batch)).map(|()| None)?,
+                None => Some(engine.start_scoring(batch, &mut [])?),
+            };
+            in_flight.replace(scores).map_or(Ok(()), |earlier| finish(engine, earlier))?;
+        }
+        in_flight.map_or(Ok(()), |last| finish(engine, last))
     }
 
     /// Every launch of one batch, in order.
@@ -66,4 +96,15 @@ impl Task {
     fn step(self) -> Option<Step> {
         (self == Task::Train).then(|| Step { dropout: DROPOUT, weight_decay: 5e-6, ..Step::default() })
     }
+}
+
+/// It has no early exit, so that the compiler can take several at a time.
+fn are_finite(logprobs: &[f32]) -> bool {
+    logprobs.iter().fold(true, |finite, logprob| finite & logprob.is_finite())
+}
+
+/// A step that is not applied skips the update, and would look faster than it is.
+fn check_finite(is_finite: bool) -> Result<()> {
+    let problem = "the loss or its gradient is not finite, so the time would mean nothing";
+    if is_finite { Ok(()) } else { Err(Error::Invalid(problem.into())) }
 }

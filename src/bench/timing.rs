@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use crate::backend::profile::median;
 use crate::error::Result;
 
 /// Enough for a steady 99th percentile.
@@ -24,6 +23,8 @@ pub(crate) struct Timing {
     pub median: f64,
     /// By nearest rank, so the slowest of fewer than 100 runs.
     pub p99: f64,
+    /// The range of the middle half of the times, as a share of the median. One run has none.
+    pub spread: Option<f64>,
     pub runs: usize,
 }
 
@@ -51,9 +52,15 @@ impl Budget {
 }
 
 impl Timing {
-    fn of(mut times: Vec<f64>) -> Timing {
-        let median = median(&mut times);
-        Timing { median, p99: times[(times.len() * 99).div_ceil(100) - 1], runs: times.len() }
+    /// There must be at least one time.
+    pub fn of(mut times: Vec<f64>) -> Timing {
+        times.sort_by(f64::total_cmp);
+        let runs = times.len();
+        let last = runs - 1;
+        let median = (times[last / 2] + times[runs / 2]) / 2.0;
+        let middle_half = times[last - last / 4] - times[last / 4];
+        let spread = (runs > 1).then(|| middle_half / median);
+        Timing { median, p99: times[(runs * 99).div_ceil(100) - 1], spread, runs }
     }
 }
 
@@ -64,9 +71,9 @@ mod tests {
     #[test]
     fn percentiles_are_by_rank() {
         let timing = |count: u32| Timing::of((1..=count).rev().map(f64::from).collect());
-        assert_eq!(timing(1), Timing { median: 1.0, p99: 1.0, runs: 1 });
-        assert_eq!(timing(10), Timing { median: 5.5, p99: 10.0, runs: 10 });
-        assert_eq!(timing(201), Timing { median: 101.0, p99: 199.0, runs: 201 });
+        assert_eq!(timing(1), Timing { median: 1.0, p99: 1.0, spread: None, runs: 1 });
+        assert_eq!(timing(10), Timing { median: 5.5, p99: 10.0, spread: Some(5.0 / 5.5), runs: 10 });
+        assert_eq!(timing(201), Timing { median: 101.0, p99: 199.0, spread: Some(100.0 / 101.0), runs: 201 });
     }
 
     #[test]

@@ -1,10 +1,11 @@
 //! The flags of every command that computes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
 
 use super::output::note;
+use crate::backend::tuning::TuningInfo;
 use crate::backend::{Device, DeviceInfo, Kernels, Options, Precision};
 use crate::error::Result;
 use crate::model::{Description, Model};
@@ -14,6 +15,17 @@ const MAX_THREADS: u64 = 1024;
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Device")]
 pub(super) struct DeviceArgs {
+    #[command(flatten)]
+    hardware: HardwareArgs,
+    /// Pick a GPU's kernels by this table, which `gcnn tune` wrote
+    #[arg(long, value_name = "FILE")]
+    tuning: Option<PathBuf>,
+}
+
+/// The flags of the commands that have no use for a tuning table.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Device")]
+pub(super) struct HardwareArgs {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value_t)]
     device: Device,
@@ -28,10 +40,16 @@ pub(super) struct DeviceArgs {
     kernels: Kernels,
 }
 
+impl HardwareArgs {
+    pub fn options(&self) -> Options {
+        let HardwareArgs { device, precision, threads, kernels } = *self;
+        Options { device, precision, threads, kernels, ..Options::default() }
+    }
+}
+
 impl DeviceArgs {
     pub fn options(&self) -> Options {
-        let DeviceArgs { device, precision, threads, kernels } = *self;
-        Options { device, precision, threads, kernels, ..Options::default() }
+        Options { tuning: self.tuning.clone(), ..self.hardware.options() }
     }
 
     /// Loads the model in `folder`, which `description` describes, and announces the device.
@@ -52,4 +70,12 @@ pub(super) fn announce(info: &DeviceInfo) {
     };
     let fallback = info.fallback.as_ref().map(|reason| format!("; no GPU: {reason}")).unwrap_or_default();
     note(format_args!("device: {device} ({name}), {precision}, {kernels} kernels{threads}{fallback}"));
+    if let Some(TuningInfo { hash, knows_model, is_current }) = &info.tuning {
+        let caveat = match (knows_model, is_current) {
+            (false, _) => ", made for another model; run gcnn tune on this one",
+            (true, false) => ", timed on another build's kernels; run gcnn tune again",
+            (true, true) => "",
+        };
+        note(format_args!("tuning: table {hash}{caveat}"));
+    }
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::device::DeviceArgs;
+use super::device::HardwareArgs;
 use super::output::Output;
 use crate::backend::{DeviceInfo, Options};
 use crate::doctor::{Check, Survey, examine};
@@ -21,7 +21,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     #[command(flatten)]
-    device: DeviceArgs,
+    device: HardwareArgs,
 }
 
 #[derive(Serialize)]

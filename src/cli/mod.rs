@@ -14,7 +14,10 @@ mod progress;
 mod recipe;
 mod score;
 mod shape;
+mod subject;
+mod table;
 mod train;
+mod tune;
 mod unknown;
 
 use std::process::ExitCode;
@@ -54,6 +57,7 @@ enum Command {
     Import(import::Args),
     Info(info::Args),
     Bench(bench::Args),
+    Tune(tune::Args),
     Doctor(doctor::Args),
 }
 
@@ -68,6 +72,7 @@ impl Command {
             Command::Import(args) => import::run(args, output),
             Command::Info(args) => info::run(args, output),
             Command::Bench(args) => bench::run(args, output),
+            Command::Tune(args) => tune::run(args, output),
             Command::Doctor(args) => doctor::run(args, output),
         };
         result.map(|()| ExitCode::SUCCESS)

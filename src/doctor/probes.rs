@@ -58,12 +58,16 @@ impl Probe {
     }
 
     pub fn engine(self, options: &Options) -> Result<Engine> {
-        lively_engine(self.network()?, &Options { fuse_blocks: Some(true), ..options.clone() }, unrounded)
+        lively_engine(
+            self.network()?,
+            &Options { fuse_blocks: Some(true), branches: Some(true), ..options.clone() },
+            unrounded,
+        )
     }
 
     /// Whether the engine's device has the kernel that this is a probe for.
     pub fn applies(self, engine: &mut Engine) -> Result<bool> {
-        Ok(!matches!(self, Probe::FusedBlock { .. }) || fuses_blocks(&engine.profile(&self.batch(), None)?))
+        Ok(!matches!(self, Probe::FusedBlock { .. }) || fuses_blocks(&engine.launches(&self.batch(), None)?))
     }
 
     pub fn run(self, engine: &mut Engine) -> Result<Outcome> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
-use crate::backend::{Carried, MAX_BATCH_ROWS};
+use crate::backend::{Carried, MAX_BATCH_ROWS, PendingScores};
 use crate::data::{Batch, Mode, NO_TARGET, Segment, Vocabulary};
 use crate::error::{Result, ensure};
 use crate::model::Model;
@@ -43,6 +43,8 @@ pub(super) struct Packer<'a> {
     context: Option<usize>,
     batch: Batch,
     carried: Option<Carried>,
+    /// The batch that a GPU works on while the next is built.
+    running: Option<PendingScores>,
     /// Those of the batches that have run, in order. The owner takes them out.
     pub logprobs: Vec<f32>,
 }
@@ -51,10 +53,18 @@ impl<'a> Packer<'a> {
     pub fn new(model: &'a Model, scoring: &Scoring) -> Result<Packer<'a>> {
         scoring.check()?;
         let context = model.lock().network().context();
-        Ok(Packer { model, scoring: *scoring, context, batch: Batch::new(), carried: None, logprobs: Vec::new() })
+        Ok(Packer {
+            model,
+            scoring: *scoring,
+            context,
+            batch: Batch::new(),
+            carried: None,
+            running: None,
+            logprobs: Vec::new(),
+        })
     }
 
-    /// Adds a line that ends with `</s>`, of which the `scored` tokens are targets. Full batches run at once.
+    /// Adds a line that ends with `</s>`, of which the `scored` tokens are targets. Full batches start at once.
     pub fn push(&mut self, line: &[u32], scored: Range<usize>) -> Result<()> {
         if self.scoring.mode == Mode::Stream {
             return self.append(line, 0..line.len(), &scored);
@@ -65,14 +75,19 @@ impl<'a> Packer<'a> {
         // What lies before the first target's context changes nothing.
         let rows = self.context.map_or(0, |context| scored.start.saturating_sub(context - 1))..scored.end;
         if rows.len() > self.room() {
-            self.flush()?;
+            self.end_batch()?;
         }
         self.append(line, rows, &scored)?;
-        if self.carried.is_some() { self.flush() } else { Ok(()) }
+        if self.carried.is_some() { self.end_batch() } else { Ok(()) }
     }
 
-    /// Runs what has been pushed.
+    /// Runs what has been pushed, and waits for it.
     pub fn flush(&mut self) -> Result<()> {
+        self.end_batch()?;
+        self.finish_running()
+    }
+
+    fn end_batch(&mut self) -> Result<()> {
         self.run(self.scoring.mode == Mode::Stream)
     }
 
@@ -99,13 +114,23 @@ impl<'a> Packer<'a> {
     fn run(&mut self, goes_on: bool) -> Result<()> {
         if self.batch.rows() > 0 {
             let states = if goes_on || self.carried.is_some() { slice::from_mut(&mut self.carried) } else { &mut [] };
-            self.model.lock().score_from(&self.batch, states, &mut self.logprobs)?;
+            let started = self.model.lock().start_scoring(&self.batch, states)?;
             self.batch.clear();
+            self.finish_running()?;
+            self.running = Some(started);
+            if self.running.as_ref().is_some_and(PendingScores::is_ready) {
+                self.finish_running()?;
+            }
         }
         if !goes_on {
             self.carried = None;
         }
         Ok(())
+    }
+
+    fn finish_running(&mut self) -> Result<()> {
+        let Some(scores) = self.running.take() else { return Ok(()) };
+        self.model.lock().finish_scoring(scores, &mut self.logprobs)
     }
 
     fn room(&self) -> usize {

@@ -10,8 +10,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use gate::Gate;
 pub use network::Network;
+pub(crate) use network::Softmax;
+use network::Tail;
 pub(crate) use network::{LstmWeights, Op, WeightsId};
-use network::{Softmax, Tail};
 
 use crate::error::{Error, Result, ensure};
 use crate::tensor::{Init, Role, Tensor, Weights};

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::Recipe;
 use super::schedule::Plateaus;
+use crate::backend::tuning::Tuning;
 use crate::backend::{Carried, Engine, Store};
 use crate::data::{Cursor, Dataset, SplitName, parse_json};
 use crate::error::{Error, Result};
@@ -15,6 +16,8 @@ use crate::tensor::Array;
 
 const VERSION: u32 = 1;
 const STATE_NOTE: &str = "gcnn_checkpoint";
+/// The tuning table that the run follows, with its hash. It has a version of its own.
+const TUNING_NOTE: &str = "gcnn_tuning";
 /// What tensors' names start with.
 const STORES: [(&str, Store); 2] = [("weights.", Store::Values), ("momentum.", Store::Momentum)];
 const LANE: &str = "lane.";
@@ -111,7 +114,8 @@ impl Checkpoint {
         }
         tensors.extend(lanes.iter().enumerate().map(|(index, lane)| (format!("{LANE}{index}"), vec![lane.len()])));
         let stored = Stored { version: VERSION, state: state.clone(), lanes: lanes.len(), device: device_kind(engine) };
-        let notes = Notes::from([(STATE_NOTE.to_owned(), json!(stored).to_string())]);
+        let mut notes = Notes::from([(STATE_NOTE.to_owned(), json!(stored).to_string())]);
+        notes.extend(engine.tuning().map(|table| (TUNING_NOTE.to_owned(), table.to_json().to_string())));
         let mut lanes = lanes.into_iter();
         TensorFile::write(path, &tensors, &notes, |tensor| {
             match STORES.iter().find_map(|&(prefix, store)| Some((store, tensor.strip_prefix(prefix)?))) {
@@ -132,6 +136,26 @@ impl Checkpoint {
 
     pub fn state(&self) -> &State {
         &self.stored.state
+    }
+
+    /// On the card that it was tuned for, a run keeps its table: another would change its bits. On any other device
+    /// they change anyway.
+    pub fn keep_tuning(&self, engine: &mut Engine) -> Result<()> {
+        let Some(json) = self.file.notes.get(TUNING_NOTE) else { return Ok(()) };
+        let saved = Tuning::parse(json.as_bytes())
+            .map_err(|problem| Error::file(&self.path, format!("holds what {problem}")))?;
+        if !engine.card().is_some_and(|card| card.is_like(&saved.card)) {
+            return Ok(());
+        }
+        match engine.tuning().map(|given| given.hash()) {
+            Some(given) if given != saved.hash() => Err(Error::file(
+                &self.path,
+                format!("cannot resume with the tuning table {given}: the run has its own, {}", saved.hash()),
+            )),
+            Some(_) => Ok(()),
+            // A build that lacks one of the table's variants has other kernels, and goes on by its formula.
+            None => engine.follow(saved).or(Ok(())),
+        }
     }
 
     /// Puts weights and momentum on the device. Returns the lanes' states, unless another kind of device made them.

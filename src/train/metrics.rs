@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use plotters::chart::SeriesLabelPosition;
 use serde::{Deserialize, Serialize};
 
 use super::tensorboard::EventFile;
@@ -132,7 +131,6 @@ impl Metrics {
                 Line { label: "training".into(), points: training, dotted: false },
                 Line { label: "validation".into(), points: self.validation.clone(), dotted: true },
             ],
-            legend: SeriesLabelPosition::UpperRight,
         };
         chart.save(path)
     }

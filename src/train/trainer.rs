@@ -84,7 +84,11 @@ impl<'a> Trainer<'a> {
         let resumed = checkpoint.as_ref().map(|checkpoint| checkpoint.state().position);
         let (shape, data) = (model.config().clone(), DataIdentity::of(dataset));
         let state = State { shape, recipe: recipe.clone(), data, position: resumed.unwrap_or_default() };
-        let jobs = team.exchange((env!("CARGO_PKG_VERSION").to_owned(), serde_json::json!(state)))?;
+        if let Some(checkpoint) = &checkpoint {
+            checkpoint.keep_tuning(model.engine())?;
+        }
+        let tuning = model.engine().tuning().map(|table| table.hash());
+        let jobs = team.exchange((env!("CARGO_PKG_VERSION").to_owned(), serde_json::json!(state), tuning))?;
         if let Some(rank) = jobs.iter().position(|job| *job != jobs[0]) {
             return Err(Error::Invalid(format!("ranks 0 and {rank} differ in their flags, data or version of gcnn")));
         }

@@ -132,3 +132,93 @@ fn bad_input_is_refused_before_any_measurement() {
         scratch.run(&format!("bench score {flag}")).misused(flag.split(' ').next().unwrap());
     }
 }
+
+#[test]
+fn a_record_names_the_build_the_shape_that_ran_and_the_spread() {
+    let scratch = scratch();
+    scratch.run(&format!("train text --out mine --steps 1 {QUICK}")).succeeded();
+    let record = |subject: &str| {
+        let flags = "--batch 2 --length 3 --repeats 4 --warmup 0 --json";
+        scratch.run(&format!("bench train {subject} {flags}")).record()
+    };
+    let changed = record("--embed 8 --layers [(16,3)] --vocab-size 50 --gate gtu");
+    assert_eq!(changed["model"], "embedding 8, layers [(16,3)], gtu");
+    assert_eq!((&changed["preset"], &changed["shape"]["embed"]), (&Value::Null, &json!(8)));
+    assert!(number(&changed["spread"]) > 0.0 && changed["device_name"].is_string());
+    assert_eq!(changed["commit"].as_str().unwrap_or_default(), env!("GCNN_COMMIT"));
+
+    assert_eq!([&record("tiny")["model"], &record("--preset tiny")["model"]], ["tiny", "tiny"]);
+    let saved = record("mine");
+    assert_eq!(saved["model"], "mine");
+    assert_eq!(saved["parameters"], scratch.run("info mine --json").record()["parameters"]);
+    assert_ne!(record("mine --embed 5")["model"], "mine");
+}
+
+#[test]
+fn a_plan_names_its_card_and_obeys_or_refuses_each_device_flag() {
+    let scratch = Scratch::new();
+    let plan = |flags: &str| scratch.run(&format!("bench train gcnn-8 --plan {flags}"));
+    let launches = |record: &Value, key: &str| -> Vec<String> {
+        record["plan"].as_array().unwrap().iter().map(|launch| launch[key].to_string()).collect()
+    };
+    let hopper = plan("--json").record();
+    assert_eq!(
+        (&hopper["kernels"], &hopper["fits"], &hopper["bench"]),
+        (&json!("hopper"), &json!(true), &json!("train"))
+    );
+    assert!(hopper["device_name"].as_str().unwrap().contains("H100") && plan("").succeeded().stdout.contains("H100"));
+    assert_eq!(launches(&hopper, "dependent")[..2], ["false", "true"]);
+    assert!(launches(&hopper, "kernel").concat().contains("sm90"));
+    assert!(!launches(&hopper, "kernel").concat().contains("multicast"));
+
+    let portable = plan("--kernels portable --json").record();
+    assert!(!launches(&portable, "kernel").concat().contains("sm90"));
+    assert!(launches(&portable, "dependent").iter().all(|dependent| dependent == "false"));
+    let forced = plan("--variant sm90_256x256_multicast --json").record();
+    assert!(launches(&forced, "kernel").concat().contains("conv_wgrad_sm90_256x256_multicast"));
+
+    plan("--device cpu").refused("the cpu has none");
+    plan("--precision f32").refused("not in f32");
+    plan("--device cuda").refused("");
+    plan("--kernels portable --variant sm90_128x64").refused("no kernel variant");
+    assert_eq!(plan("--batch 4000 --length 1000 --json").record()["fits"], false);
+    assert!(plan("--batch 4000 --length 1000").succeeded().stdout.contains("does not fit"));
+}
+
+#[test]
+fn two_builds_are_compared_as_programs_or_as_their_records() {
+    let scratch = Scratch::new();
+    let gcnn = env!("CARGO_BIN_EXE_gcnn");
+    let both = format!("bench compare '{gcnn}' '{gcnn}' --rounds 2 --json -- score {SHAPE} {ONCE}");
+    let same = scratch.run(&both).record();
+    assert_eq!([&same["old"]["records"], &same["new"]["records"], &same["case"]["length"]], [2, 2, 7]);
+
+    let record = |rows: usize, seconds: f64| {
+        json!({"bench": "kernel", "rows": rows, "seconds": seconds, "spread": 0.05, "commit": "abc\u{1b}"}).to_string()
+    };
+    scratch.write("old.jsonl", format!("\u{feff}{}\r\n{}\r\n", record(1, 1.0), record(2, 1.0)));
+    scratch.write("new.jsonl", format!("{}\n{}\n", record(1, 1.02), record(2, 1.5)));
+    let verdicts = scratch.run("bench compare old.jsonl new.jsonl --json").records();
+    assert_eq!([&verdicts[0]["verdict"], &verdicts[1]["verdict"]], ["same", "slower"]);
+    let text = scratch.run("bench compare old.jsonl new.jsonl").succeeded().stdout;
+    assert!(text.matches("SLOWER").count() == 1 && text.contains("1.50×") && !text.contains('\u{1b}'), "{text}");
+
+    scratch.write("empty.jsonl", "");
+    scratch.run("bench compare old.jsonl empty.jsonl").refused("empty.jsonl: gave no record");
+    scratch.run(&format!("bench compare '{gcnn}' new.jsonl")).refused("a program needs");
+    scratch.run(&format!("bench compare ./absent '{gcnn}' -- peak")).refused("absent");
+}
+
+#[test]
+fn tuning_needs_a_gpu_and_replaces_only_a_table() {
+    let scratch = Scratch::new();
+    scratch.write("notes.txt", "mine");
+    scratch.run(&format!("tune {SHAPE} --out table.json")).refused("tuning needs a GPU");
+    scratch.run(&format!("tune {SHAPE} --out notes.txt")).refused("notes.txt: exists and is not a tuning table");
+    scratch.run(&format!("tune {SHAPE} --out absent/table.json")).refused("absent/table.json");
+    scratch
+        .run(&format!("bench score {SHAPE} --tuning notes.txt"))
+        .refused("notes.txt: is damaged, or is not a tuning");
+    scratch.run(&format!("bench score {SHAPE} --tuning table.json")).refused("table.json");
+    assert_eq!(std::fs::read_dir(scratch.path("")).unwrap().count(), 1);
+}

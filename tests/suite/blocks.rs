@@ -1,6 +1,6 @@
 //! Residual and bottleneck blocks, as separate layers and as the fused kernel.
 
-use gcnn::Gate;
+use gcnn::{Device, Gate};
 
 use super::support::{Design, Platform, Setup, Specimen};
 use super::{Case, cases};
@@ -32,7 +32,7 @@ pub(super) fn cases() -> Vec<Case> {
                 let gains = specimen.parameters.iter_mut().filter(|(name, _)| name.ends_with("weight_g"));
                 gains.flat_map(|(_, gains)| &mut gains.data).for_each(|gain| *gain *= 0.7);
             }
-            specimen.check_scores(&fused_and_not(platform), &[126, 1, 3, 150, 20]);
+            check_fused_and_not(platform, &specimen, &[126, 1, 3, 150, 20], 1);
         }));
     }
     all
@@ -47,8 +47,28 @@ fn fused_and_not(platform: &Platform) -> Vec<Setup> {
     platform.usual().iter().flat_map(both).collect()
 }
 
+/// Hopper runs `blocks` of the specimen as one kernel each, when it scores and is asked to. Nothing else fuses any.
+fn assert_fusions(platform: &Platform, specimen: &Specimen, lengths: &[usize], blocks: usize) {
+    let sequences = specimen.sequences(lengths);
+    for setup in fused_and_not(platform) {
+        let expected = if platform.is_hopper() && setup.0.fuse_blocks == Some(true) { blocks } else { 0 };
+        let fused = [false, true].map(|learns| specimen.count_kernels(&setup, &sequences, learns, "bottleneck"));
+        assert_eq!(fused, [expected, 0], "{setup}");
+    }
+}
+
+fn check_fused_and_not(platform: &Platform, specimen: &Specimen, lengths: &[usize], blocks: usize) {
+    assert_fusions(platform, specimen, lengths, blocks);
+    specimen.check_scores(&fused_and_not(platform), lengths);
+}
+
+/// The residuals, dropouts and gates' derivatives all ride in epilogues, and none has a backward kernel of its own.
 fn residual_layers(platform: &Platform) {
     let specimen = Specimen::new(Design::typical());
+    let sequences = specimen.sequences(&[9]);
+    // A GPU also looks up the embedding and gathers the tails' rows with its pointwise kernel.
+    let lookups = if platform.automatic.0.device == Device::Cpu { 0 } else { 2 };
+    assert_eq!(specimen.count_kernels(&platform.automatic, &sequences, true, "pointwise"), lookups);
     for dropout in [0.0, 0.3] {
         specimen.check(platform.usual(), &[140, 2, 130], dropout);
     }
@@ -76,7 +96,7 @@ fn fused_blocks_in_a_row(platform: &Platform) {
     let x = design.embed(64);
     let x = design.block(x, &bottleneck(128, 3, 64), Gate::Glu);
     design.block(x, &bottleneck(128, 2, 90), Gate::Glu);
-    Specimen::new(design).check_scores(&fused_and_not(platform), &[700, 19, 400]);
+    check_fused_and_not(platform, &Specimen::new(design), &[700, 19, 400], 2);
 }
 
 /// Also learns, for which the request to fuse must be ignored.
@@ -84,7 +104,9 @@ fn fused_block_of_few_tokens(platform: &Platform) {
     let mut design = Design::new(50, &[]);
     let x = design.embed(48);
     design.block(x, &bottleneck(128, 5, 48), Gate::Glu);
-    Specimen::new(design).check(&fused_and_not(platform), &[9, 1], 0.1);
+    let specimen = Specimen::new(design);
+    assert_fusions(platform, &specimen, &[9, 1], 1);
+    specimen.check(&fused_and_not(platform), &[9, 1], 0.1);
 }
 
 /// It looks like a bottleneck, but a fused kernel would never store what the later residual reads.
@@ -97,6 +119,6 @@ fn inner_result_with_a_second_reader(platform: &Platform) {
         let widened = design.conv(mixed, 128, 1, Gate::Glu);
         let y = design.residual(widened, x, 0.7);
         design.residual(y, [narrowed, mixed][shared], 0.7);
-        Specimen::new(design).check_scores(&fused_and_not(platform), &[40]);
+        check_fused_and_not(platform, &Specimen::new(design), &[40], 0);
     }
 }

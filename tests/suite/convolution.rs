@@ -12,6 +12,8 @@ pub(super) fn cases() -> Vec<Case> {
         all_gates_on_every_variant,
         many_tiles_on_every_variant,
         few_tokens_on_every_variant,
+        few_tokens_at_every_depth,
+        last_tile_of_192_on_every_variant,
         long_reduction_over_tokens,
     ];
     all.extend(GATES.map(|g| Case::new(format!("gate_{g:?}").to_lowercase(), move |platform| gate(platform, g))));
@@ -129,6 +131,29 @@ fn few_tokens_on_every_variant(platform: &Platform) {
     let x = design.conv(x, 30, 9, Gate::Glu);
     design.block(x, &[(140, 8)], Gate::Glu);
     Specimen::new(design).check(&platform.variants, &[14, 1], 0.2);
+}
+
+/// Given SMs enough, Hopper splits these reductions over clusters of two to eight blocks. The last is longer than the
+/// ring even then.
+fn few_tokens_at_every_depth(platform: &Platform) {
+    let mut design = Design::new(40, &[]);
+    let x = design.embed(32);
+    let x = (1..=16).step_by(3).fold(x, |x, taps| design.block(x, &[(32, taps)], Gate::Glu));
+    design.block(x, &[(200, 1), (32, 14)], Gate::Glu);
+    let specimen = Specimen::new(design);
+    let launches = specimen.count_kernels(&platform.automatic, &specimen.sequences(&[21]), false, "gated_sm90_32x64");
+    assert_eq!(launches, if platform.is_hopper() { 8 } else { 0 });
+    specimen.check_scores(platform.usual(), &[21]);
+}
+
+/// The gated layer has 256 + 192 columns, and its gradients 224 + 192.
+fn last_tile_of_192_on_every_variant(platform: &Platform) {
+    let mut design = Design::new(20, &[]);
+    let x = design.embed(416);
+    let x = design.dropout(x);
+    let x = design.conv(x, 224, 1, Gate::Glu);
+    design.dropout(x);
+    Specimen::new(design).check(&platform.variants, &[20], 0.2);
 }
 
 /// A weight gradient of one tile, whose reduction a GPU splits between blocks.

@@ -9,6 +9,8 @@ pub(super) fn cases(device: Device) -> Vec<Case> {
     let mut all = cases![whatever_ran_before];
     if device == Device::Cpu {
         all.extend(cases![any_number_of_threads]);
+    } else {
+        all.extend(cases![with_branches_or_without]);
     }
     all
 }
@@ -35,6 +37,17 @@ fn whatever_ran_before(platform: &Platform) {
             }
             assert!(run(&mut used, &sequences) == run(&mut specimen.engine(setup), &sequences), "{setup}");
         }
+    }
+}
+
+fn with_branches_or_without(platform: &Platform) {
+    for (design, lengths) in [(Design::typical(), &[200, 90][..]), (Design::recurrent(), &[6; 3])] {
+        let specimen = Specimen::new(design);
+        let sequences = specimen.sequences(lengths);
+        let [with, without] = [true, false].map(|forks| {
+            run(&mut specimen.engine(&platform.automatic.with(|options| options.branches = Some(forks))), &sequences)
+        });
+        assert!(with == without);
     }
 }
 

@@ -69,6 +69,13 @@ pub(super) fn cases() -> Vec<Case> {
             all.push(Case { missing: missing.clone(), ..Case::new(format!("{fixture}_{name}"), run) });
         }
     }
+    all.push(Case::new("adaptive_on_every_variant", |platform| {
+        let fixture = Fixture::open(fixtures_folder().join("fairseq/adaptive"));
+        for setup in &platform.variants {
+            scores(&fixture, setup);
+            gradients(&fixture, setup);
+        }
+    }));
     all
 }
 

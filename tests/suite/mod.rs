@@ -25,7 +25,7 @@ pub use support::Platform;
 struct Case {
     name: String,
     run: Box<dyn FnOnce(&Platform) + Send>,
-    /// What the case needs and this machine lacks.
+    /// The optional data that the case needs and this machine lacks.
     missing: Option<String>,
 }
 
@@ -68,9 +68,8 @@ pub fn trials(family: &str, device: Device, platform: Result<Platform, String>) 
                 Ok(Completion::Completed)
             }
             (Err(reason), _) if device == Device::Cpu => Err(reason.into()),
-            (Err(reason), _) | (_, Some(reason)) if is_required => {
-                Err(format!("GCNN_REQUIRE_CUDA=1, but {reason}").into())
-            }
+            (Err(reason), _) if is_required => Err(format!("GCNN_REQUIRE_CUDA=1, but {reason}").into()),
+            (_, Some(reason)) if is_required && std::env::var_os("GCNN_SHARED").is_some() => Err(reason.into()),
             (Err(reason), _) | (_, Some(reason)) => Ok(Completion::ignored_with(reason)),
         })
     };

@@ -16,6 +16,8 @@ pub(super) fn cases() -> Vec<Case> {
         tails_of_width_65_16_4_1,
         counts_in_a_wide_tail,
         counts_in_narrow_tails,
+        counts_in_a_tail_of_width_128,
+        many_words_in_a_tail_of_width_96,
         many_words_and_few_rows,
         far_apart_logits,
         every_variant,
@@ -91,6 +93,33 @@ fn counts_in_narrow_tails(platform: &Platform) {
     let batches = [[200, 0], [0, 200], [129, 65], [128, 64], [127, 63], [63, 129], [1, 127], [0, 1], [0, 0], [17, 15]];
     let batches = batches.map(|[first, second]| [200 - first - second, first, second]);
     check_counts(platform, &specimen(140, 250, &[20, 150]), &batches);
+}
+
+/// Hopper streams such a tail in steps of 128 rows, of which the second half may hold none.
+fn counts_in_a_tail_of_width_128(platform: &Platform) {
+    let specimen = specimen(512, 300, &[20]);
+    let batches = [260, 193, 192, 129, 128, 64, 1, 0].map(|count| [260 - count, count]);
+    assert_uses_hoppers_tail(platform, &specimen, &batches[0]);
+    check_counts(platform, &specimen, &batches);
+}
+
+/// Each block takes several jobs, and each job more steps than there are stages. The logits grow from word to word, so
+/// that what has been summed must be scaled down again and again.
+fn many_words_in_a_tail_of_width_96(platform: &Platform) {
+    let mut specimen = specimen(340, 2700, &[20]);
+    let words = specimen.parameters.get_mut("output.tail.0.2.weight").unwrap();
+    let count = words.data.len() as f64;
+    words.data.iter_mut().zip(0..).for_each(|(weight, index)| *weight *= 0.2 + f64::from(index) / count);
+    assert_uses_hoppers_tail(platform, &specimen, &[5, 650]);
+    check_counts(platform, &specimen, &[[5, 650], [5, 40]]);
+}
+
+fn assert_uses_hoppers_tail(platform: &Platform, specimen: &Specimen, counts: &[usize]) {
+    let sequences = with_counts(specimen, counts);
+    for (learns, kernel) in [(false, "tail_score_sm90"), (true, "tail_expect_sm90"), (true, "tail_words_sm90")] {
+        let launches = specimen.count_kernels(&platform.automatic, &sequences, learns, kernel);
+        assert_eq!(launches, usize::from(platform.is_hopper()), "{kernel}");
+    }
 }
 
 /// A GPU splits each cluster's words between its blocks, and merges their sums.

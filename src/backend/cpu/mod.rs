@@ -36,6 +36,7 @@ use row::Format;
 use simd::Isa;
 use state::StateLayout;
 
+use super::PendingScores;
 use super::profile::KernelTime;
 use super::{Backend, Carried, DeviceInfo, Kernels, Learn, Options, Precision, StepReport, Store};
 use crate::data::Batch;
@@ -99,6 +100,7 @@ fn describe(cores: &Cores) -> DeviceInfo {
         threads: Some(cores.pool.threads()),
         driver: None,
         fallback: None,
+        tuning: None,
     }
 }
 
@@ -183,9 +185,8 @@ impl Backend for Cpu {
         self.layers[weights].write_transposed(&self.cores, &self.arena.meter, store, matrix)
     }
 
-    fn score(&mut self, batch: &Batch, states: &mut [Option<Carried>], logprobs: &mut Vec<f32>) -> Result<()> {
-        logprobs.extend(self.run(batch, states, None)?);
-        Ok(())
+    fn start_scoring(&mut self, batch: &Batch, states: &mut [Option<Carried>]) -> Result<PendingScores> {
+        self.run(batch, states, None).map(PendingScores::ready)
     }
 
     fn cluster_logprobs(&mut self, states: &[Carried], tail: Option<usize>) -> Result<Vec<f32>> {

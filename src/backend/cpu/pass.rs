@@ -61,7 +61,7 @@ impl Context<'_> {
                 time.work += work;
                 time.seconds += seconds;
             }
-            None => times.push(KernelTime { kernel: name.to_owned(), layer: layer.to_owned(), pass, work, seconds }),
+            None => times.push(KernelTime { seconds, ..KernelTime::new(name.to_owned(), layer, pass, work) }),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The one fusion rule of this backend's own: three layers of a residual bottleneck block as one kernel.
 
 use super::abi::padded;
-use super::tiles::Target;
+use super::target::Target;
 use crate::tape::program::{Buffer, Emit, Goal, Program, Step};
 use crate::tape::{Gate, Network, WeightsId};
 
@@ -31,7 +31,6 @@ pub struct Blocks {
     /// The most that any layer has.
     taps: usize,
     sm_count: usize,
-    always: bool,
 }
 
 /// Tiles overlap by the rows that only feed the middle layer's `taps`.
@@ -41,19 +40,18 @@ pub fn tile_count(rows: usize, taps: usize) -> usize {
 
 impl Blocks {
     pub fn new(network: &Network, target: &Target) -> Blocks {
-        let fusable =
-            if target.hopper && target.fuse_blocks != Some(false) { find_blocks(network) } else { Vec::new() };
+        let fusable = if target.hopper { find_blocks(network) } else { Vec::new() };
         let taps = network.weights.iter().map(|weights| weights.taps).max().unwrap_or(1);
-        Blocks { fusable, taps, sm_count: target.sm_count, always: target.fuse_blocks == Some(true) }
+        Blocks { fusable, taps, sm_count: target.sm_count }
     }
 
-    /// Those to fuse when scoring this many tokens without states: all or none.
-    pub fn to_fuse(&self, tokens: usize) -> &[Block] {
+    /// Those to fuse when scoring this many tokens without states: all or none. `chosen` overrides the formula.
+    pub fn to_fuse(&self, tokens: usize, chosen: Option<bool>) -> &[Block] {
         // Fusing keeps two activations out of memory, but a tile of rows is then one SM's work, with all the weights to
         // read. Separate layers have many more tiles, so they win where these would leave SMs idle.
         let tiles = tile_count(tokens, self.taps);
         let fills_its_waves = 3 * tiles >= 2 * tiles.next_multiple_of(self.sm_count);
-        if self.always || fills_its_waves { &self.fusable } else { &[] }
+        if chosen.unwrap_or(fills_its_waves) { &self.fusable } else { &[] }
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::ARCHITECTURES;
 use super::driver::{self, Stream};
-use super::tiles::Target;
+use super::target::Target;
+use crate::backend::tuning::Card;
 use crate::backend::{DeviceInfo, Kernels, Options, Precision};
 use crate::error::{Error, Result};
 
@@ -13,6 +14,7 @@ const DEPENDENT_LAUNCH_IN_GRAPHS: i32 = 12_030;
 
 pub(crate) struct Gpu {
     pub(super) stream: Arc<Stream>,
+    pub(super) card: Card,
     pub(super) target: Target,
     pub(super) info: DeviceInfo,
 }
@@ -55,7 +57,7 @@ impl Gpu {
             return refuse("the CUDA kernels compute in bf16; f32 needs the CPU".into());
         }
         let stream = Stream::open(index)?;
-        let (name, (major, minor)) = (stream.device_name()?, stream.capability()?);
+        let (name, (major, minor)) = (stream.context.device_name()?, stream.context.capability()?);
         if major < 8 {
             return refuse(format!("{name} is sm_{major}{minor}, and the kernels need sm_80 or later"));
         }
@@ -72,27 +74,25 @@ impl Gpu {
         }
 
         let hopper = (major, minor) == (9, 0) && options.kernels == Kernels::Auto;
-        let mut target = Target {
-            sm_count: stream.sm_count()?,
-            hopper,
-            dependent_launch: hopper && version >= DEPENDENT_LAUNCH_IN_GRAPHS,
-            forced_tile: None,
-            fuse_blocks: options.fuse_blocks,
+        let kernels = if hopper { "hopper" } else { "portable" };
+        let card = Card {
+            name: name.clone(),
+            architecture: format!("sm_{major}{minor}"),
+            sm_count: stream.context.sm_count()?,
+            kernels: kernels.into(),
+            memory_bytes: stream.context.memory_bytes()?,
         };
-        if let Some(variant) = &options.variant {
-            let names = target.tiles().map(|tile| tile.name).collect::<Vec<_>>().join(", ");
-            let unknown = || Error::Invalid(format!("{name} has no kernel variant {variant:?}; it has {names}"));
-            target.forced_tile = Some(target.tiles().find(|tile| tile.name == variant).ok_or_else(unknown)?);
-        }
+        let target = Target::new(&card, version >= DEPENDENT_LAUNCH_IN_GRAPHS, options)?;
         let info = DeviceInfo {
             device: format!("cuda:{index}"),
             name,
             precision: "bf16",
-            kernels: if hopper { "hopper" } else { "portable" },
+            kernels,
             threads: None,
             driver: Some(supported),
             fallback: None,
+            tuning: None,
         };
-        Ok(Gpu { stream, target, info })
+        Ok(Gpu { stream, card, target, info })
     }
 }

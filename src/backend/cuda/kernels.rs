@@ -8,8 +8,8 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUtensorMap;
 
 use super::abi::*;
-use super::driver::{Function, Module, Stream, Tiling, tensor_map};
-use super::tiles::{Form, Tile};
+use super::driver::{Boxes, Function, Grid, Module, Stream, tensor_map};
+use super::tiles::{MainLoop, ProductKind, Tile};
 use crate::backend::profile::KernelTime;
 use crate::error::Result;
 
@@ -46,6 +46,8 @@ pub enum Kernel {
     SoftmaxGradient(LogitGradientArgs),
     /// `score`, `expect` or `words`.
     NarrowTail(&'static str, NarrowTailArgs),
+    /// The same on `wgmma`.
+    HopperTail(&'static str, NarrowTailArgs),
     NarrowTailHidden(NarrowTailArgs),
     /// `norms`, `clip`, `step`, `pack`, `clear`, `keep_loss` or `add_loss`.
     Update(&'static str, UpdateArgs),
@@ -54,29 +56,33 @@ pub enum Kernel {
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub kernel: Kernel,
-    pub blocks: usize,
-    /// It may start before the launch in front of it has ended.
-    pub dependent: bool,
+    pub grid: Grid,
+    /// The other branches whose latest launches must end first.
+    pub waits_for: Vec<usize>,
     pub description: KernelTime,
 }
 
 impl Epilogue {
-    pub fn form(&self) -> Form {
+    pub fn kind(&self) -> ProductKind {
         match self {
-            Epilogue::Activate(_) | Epilogue::Logits(_) | Epilogue::LstmForward(_) => Form::Forward,
-            Epilogue::Backprop(_) | Epilogue::LstmBackward(_) => Form::Dgrad,
-            Epilogue::Wgrad(_) => Form::Wgrad,
+            Epilogue::Activate(args) if args.gate.paired != 0 => ProductKind::ConvForwardGated,
+            Epilogue::Activate(_) => ProductKind::ConvForward,
+            Epilogue::Backprop(_) => ProductKind::ConvDgrad,
+            Epilogue::Wgrad(_) => ProductKind::ConvWgrad,
+            Epilogue::Logits(_) => ProductKind::SoftmaxLogits,
+            Epilogue::LstmForward(_) => ProductKind::LstmForward,
+            Epilogue::LstmBackward(_) => ProductKind::LstmBackward,
         }
     }
 
     /// In the order of the epilogue's `Output` enum.
-    fn tma_outputs(&self) -> [Matrix; 3] {
+    fn tma_outputs(&self) -> [Matrix; 2] {
         let none = Matrix::default();
         match self {
-            Epilogue::Activate(args) => [args.plain, args.dropped, args.preactivations],
-            Epilogue::Backprop(args) => [args.sum, args.preactivation_gradient, none],
-            Epilogue::Logits(args) => [args.exponentials, none, none],
-            Epilogue::Wgrad(_) | Epilogue::LstmForward(_) | Epilogue::LstmBackward(_) => [none; 3],
+            Epilogue::Activate(args) => [args.plain, args.dropped],
+            Epilogue::Backprop(args) => [args.sum, args.preactivation_gradient],
+            Epilogue::Logits(args) => [args.exponentials, none],
+            Epilogue::Wgrad(_) | Epilogue::LstmForward(_) | Epilogue::LstmBackward(_) => [none; 2],
         }
     }
 }
@@ -95,18 +101,15 @@ impl Kernel {
         let simple = |file, name: &str, args| (file, name.to_owned(), vec![args]);
         match self {
             Kernel::Product(tile, gemm, epilogue) => {
-                let (file, stem, args) = match epilogue {
-                    Epilogue::Activate(args) if args.gate.paired != 0 => {
-                        ("conv_forward", "conv_forward_gated", pointer(args))
-                    }
-                    Epilogue::Activate(args) => ("conv_forward", "conv_forward", pointer(args)),
-                    Epilogue::Backprop(args) => ("conv_dgrad", "conv_dgrad", pointer(args)),
-                    Epilogue::Wgrad(args) => ("conv_wgrad", "conv_wgrad", pointer(args)),
-                    Epilogue::Logits(args) => ("softmax", "softmax_logits", pointer(args)),
-                    Epilogue::LstmForward(args) => ("lstm", "lstm_forward", pointer(args)),
-                    Epilogue::LstmBackward(args) => ("lstm", "lstm_backward", pointer(args)),
+                let (file, args) = match epilogue {
+                    Epilogue::Activate(args) => ("conv_forward", pointer(args)),
+                    Epilogue::Backprop(args) => ("conv_dgrad", pointer(args)),
+                    Epilogue::Wgrad(args) => ("conv_wgrad", pointer(args)),
+                    Epilogue::Logits(args) => ("softmax", pointer(args)),
+                    Epilogue::LstmForward(args) => ("lstm", pointer(args)),
+                    Epilogue::LstmBackward(args) => ("lstm", pointer(args)),
                 };
-                (file, format!("{stem}_{}", tile.name), vec![pointer(gemm), args])
+                (file, format!("{}_{}", epilogue.kind().stem(), tile.name), vec![pointer(gemm), args])
             }
             Kernel::Bottleneck(args, [.., widen]) => {
                 simple("bottleneck", &format!("bottleneck_{}", widen.columns), pointer(args))
@@ -127,21 +130,26 @@ impl Kernel {
                 let width = (args.scores.hidden.columns as u32).next_power_of_two();
                 simple("narrow_tail", &format!("softmax_tail_{task}_{width}"), pointer(args))
             }
+            Kernel::HopperTail(task, args) => {
+                simple("narrow_tail_sm90", &format!("softmax_tail_{task}_sm90_128"), pointer(args))
+            }
             Kernel::NarrowTailHidden(args) => simple("narrow_tail", "softmax_tail_hidden", pointer(args)),
             Kernel::Update(pass, args) => simple("update", &format!("update_{pass}"), pointer(args)),
         }
     }
 
-    /// `GemmMaps` or `BottleneckMaps`, which are runs of tensor maps; empty for a kernel without TMA.
+    /// `GemmMaps`, `BottleneckMaps` or `NarrowTailMaps`, which are runs of tensor maps; empty for a kernel without TMA.
     fn tensor_maps(&self) -> Result<Vec<CUtensorMap>> {
-        let load = |matrix: &Matrix| tensor_map(matrix, Tiling::Load);
+        let load = |matrix: &Matrix| tensor_map(matrix, Boxes::Load);
         match self {
-            Kernel::Product(tile, gemm, epilogue) if tile.hopper => {
-                let outputs = epilogue.tma_outputs().map(|matrix| tensor_map(&matrix, Tiling::Store));
-                let b_tiling = if tile.columns.is_multiple_of(64) { Tiling::Load } else { Tiling::NarrowLoad };
-                [load(&gemm.a), tensor_map(&gemm.b, b_tiling)].into_iter().chain(outputs).collect()
+            Kernel::Product(tile, gemm, epilogue) if tile.is_hopper() => {
+                let a_boxes = if tile.main_loop == MainLoop::FewTokens { Boxes::ShortLoad } else { Boxes::Load };
+                let b_boxes = if tile.columns.is_multiple_of(64) { Boxes::Load } else { Boxes::NarrowLoad };
+                let outputs = epilogue.tma_outputs().map(|matrix| tensor_map(&matrix, Boxes::Store));
+                [tensor_map(&gemm.a, a_boxes), tensor_map(&gemm.b, b_boxes)].into_iter().chain(outputs).collect()
             }
             Kernel::Bottleneck(_, matrices) => matrices.iter().map(load).collect(),
+            Kernel::HopperTail(_, args) => [args.scores.hidden, args.scores.words].iter().map(load).collect(),
             _ => Ok(Vec::new()),
         }
     }
@@ -156,7 +164,7 @@ pub struct Kernels {
 
 /// A launch with everything resolved, so that enqueueing it is one driver call that a capture allows.
 pub struct Ready<'a> {
-    launch: &'a Launch,
+    pub launch: &'a Launch,
     function: Function,
     maps: Vec<CUtensorMap>,
     arguments: Vec<*mut c_void>,
@@ -198,7 +206,8 @@ impl Ready<'_> {
     pub fn enqueue(&self, stream: &Stream, overlap: bool) -> Result<()> {
         let mut arguments = self.arguments.clone();
         arguments.extend(self.maps.first().map(pointer));
+        let dependent = overlap && self.launch.description.dependent;
         // SAFETY: `Kernel::signature` pairs each kernel with its parameter types, which `self.launch` keeps alive.
-        unsafe { stream.launch(self.function, self.launch.blocks, &mut arguments, overlap && self.launch.dependent) }
+        unsafe { stream.launch(self.function, self.launch.grid, &mut arguments, dependent) }
     }
 }

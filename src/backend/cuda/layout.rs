@@ -3,8 +3,12 @@
 //! Segments are separated by as many rows of zeros as the widest convolution reaches back, so a tap is a plain shift of
 //! rows and TMA can load it. Every epilogue writes zeros in those rows.
 
+use std::ops::Range;
+
 use super::blocks::{Block, Blocks};
-use crate::backend::Learn;
+use super::tails::count_targets;
+use super::target::Target;
+use crate::backend::{Learn, tuning};
 use crate::data::{Batch, NO_TARGET};
 use crate::tape::{MAX_TAILS, Network};
 use crate::tensor::Role;
@@ -42,6 +46,8 @@ pub struct Shape {
     pub task: Task,
     pub history: History,
     pub fuses_blocks: bool,
+    /// Whether launches run side by side wherever they can, or nowhere. `None` leaves each place to the formula.
+    pub branches: Option<bool>,
     pub rows: usize,
     /// 0 for a tail that is skipped.
     pub tail_rows: [usize; MAX_TAILS],
@@ -60,6 +66,8 @@ pub struct Layout {
     /// Each segment's first row, and its length.
     pub starts: Vec<usize>,
     pub lengths: Vec<usize>,
+    /// The rows between two segments.
+    pub gap: usize,
     pub tokens: usize,
     pub targets: usize,
     /// Tokens and gaps, rounded.
@@ -82,6 +90,11 @@ impl Task {
         matches!(self, Task::Learn { .. })
     }
 
+    /// The part of a tuning table that applies.
+    pub fn tuned_as(&self) -> tuning::Task {
+        if self.learns() { tuning::Task::Train } else { tuning::Task::Score }
+    }
+
     /// Rounds a row count up to whole warps or, where rows are a weight gradient's reduction, to whole stages.
     pub fn live_rows(&self, rows: usize) -> usize {
         rows.next_multiple_of(if self.learns() { 64 } else { 32 })
@@ -94,13 +107,22 @@ fn bucket(size: usize, finest: usize, parts: usize) -> usize {
 }
 
 impl Layout {
-    pub fn new(network: &Network, blocks: &Blocks, batch: &Batch, task: Task, has_states: bool) -> Layout {
+    pub fn new(
+        network: &Network,
+        target: &Target,
+        blocks: &Blocks,
+        batch: &Batch,
+        task: Task,
+        has_states: bool,
+    ) -> Layout {
         let history = match has_states {
             false => History::Zeros,
             true if batch.rows() == batch.segments.len() && !task.learns() => History::Windows,
             true => History::Gaps,
         };
-        let blocks = if has_states || task.learns() { Vec::new() } else { blocks.to_fuse(batch.rows()).to_vec() };
+        let chosen = target.plan_choices(task.tuned_as(), batch.rows());
+        let can_fuse = !has_states && !task.learns();
+        let blocks = if can_fuse { blocks.to_fuse(batch.rows(), chosen.fuse_blocks).to_vec() } else { Vec::new() };
         // A fused block masks its own taps.
         let needs_gaps = |&id: &usize| blocks.iter().all(|block| block.layers[1].weights != id);
         let reach =
@@ -115,11 +137,7 @@ impl Layout {
         let live_rows = task.live_rows(first_row + batch.rows() + gaps * gap);
         let rows = if live_rows <= 128 { live_rows } else { bucket(live_rows, 128, 256) };
 
-        let (mut targets, mut tail_targets) = (0, [0; MAX_TAILS]);
-        for &target in batch.targets.iter().filter(|&&target| target != NO_TARGET) {
-            targets += 1;
-            network.softmax.tail_of(target).into_iter().for_each(|tail| tail_targets[tail] += 1);
-        }
+        let (targets, tail_targets) = count_targets(&network.softmax, &batch.targets);
         // Training runs even an empty tail, which must write its zero gradient.
         let smallest_tail = if task.learns() { 256 } else { 32 };
         let tail_rows = std::array::from_fn(|tail| {
@@ -134,13 +152,21 @@ impl Layout {
             task,
             history,
             fuses_blocks: !blocks.is_empty(),
+            branches: chosen.branches,
             rows,
             tail_rows,
             segments: if recurrent || has_states { bucket(batch.segments.len(), 32, 16) } else { 0 },
             time_steps: if recurrent { bucket(longest, 1, 32) } else { 0 },
             reduces: false,
         };
-        Layout { shape, blocks, starts, lengths, tokens: batch.rows(), targets, live_rows, tail_targets }
+        Layout { shape, blocks, starts, lengths, gap, tokens: batch.rows(), targets, live_rows, tail_targets }
+    }
+
+    /// The batch's rows in runs that no gap interrupts, each with the row of the layout at which it starts.
+    pub fn runs<'a>(&'a self, batch: &'a Batch) -> impl Iterator<Item = (Range<usize>, usize)> + 'a {
+        let segments_in_run = if self.gap == 0 { batch.segments.len().max(1) } else { 1 };
+        let rows = batch.segments.chunks(segments_in_run).map(|run| run[0].rows.start..run[run.len() - 1].rows.end);
+        rows.zip(self.starts.iter().copied())
     }
 
     pub fn tail_live_rows(&self, tail: usize) -> usize {

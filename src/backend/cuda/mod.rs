@@ -7,6 +7,8 @@
 mod abi;
 mod arena;
 mod blocks;
+mod branches;
+mod cost;
 mod device;
 mod driver;
 mod kernels;
@@ -14,10 +16,15 @@ mod layout;
 mod nccl;
 mod packing;
 mod parameters;
+mod parts;
 mod plan;
+mod preview;
 mod reducer;
 mod runner;
+mod scoring;
 mod states;
+mod tails;
+mod target;
 mod tiles;
 mod timing;
 mod upload;
@@ -33,16 +40,21 @@ pub(crate) use nccl::probe as probe_nccl;
 use packing::Packing;
 use parameters::{Addresses, Parameters};
 use plan::Context;
+pub(crate) use preview::{Preview, preview};
 use reducer::Reducer;
-use runner::{Runner, SCORING_CHANNEL};
+use runner::Runner;
+use scoring::ScoringQueue;
 use states::{StateLayout, StatePool, address_of};
-use tiles::Target;
+use target::Target;
+#[cfg(test)]
+pub(crate) use target::h100;
 use upload::Contents;
 
-use super::profile::KernelTime;
-use super::{Backend, Carried, DeviceInfo, Learn, StepReport, Store};
-use crate::data::{Batch, NO_TARGET};
-use crate::error::{Result, ensure};
+use super::profile::{KernelSamples, KernelTime, Selection};
+use super::tuning::{Card, Tuning};
+use super::{Backend, Carried, DeviceInfo, Learn, PendingScores, StepReport, Store};
+use crate::data::Batch;
+use crate::error::{Error, Result, ensure};
 use crate::ranks::Team;
 use crate::tape::{Network, WeightsId};
 use crate::tensor::Field;
@@ -59,6 +71,7 @@ struct Cuda {
     in_flight: VecDeque<usize>,
     /// Older passes that have not been collected.
     finished: VecDeque<StepReport>,
+    scoring: ScoringQueue,
 }
 
 /// A network on a GPU.
@@ -79,23 +92,14 @@ pub(super) fn open(gpu: Gpu, network: Arc<Network>) -> Result<Box<dyn Backend>> 
         model: Resident { parameters: Parameters::new(stream, Packing::new(&network))?, gpu, network, states, blocks },
         in_flight: VecDeque::new(),
         finished: VecDeque::new(),
+        scoring: ScoringQueue::default(),
     }))
-}
-
-/// The launches that an H100 would make to score a batch or to take a training step with dropout, and the device memory
-/// that it would use. It needs no GPU.
-pub(crate) fn plan_for_h100(network: &Network, batch: &Batch, learns: bool) -> (Vec<KernelTime>, usize) {
-    let task = if learns { Task::Learn { dropout: true, accumulate: false, update: true } } else { Task::Score };
-    let layout = Layout::new(network, &Blocks::new(network, &Target::H100), batch, task, false);
-    let (plan, packing) = plan_without_device(network, &Target::H100, &layout);
-    let training = if learns { parameters::training_bytes(&packing) } else { [0; _] };
-    let bytes = plan.arena_bytes + parameters::scoring_bytes(&packing).iter().chain(&training).sum::<usize>();
-    (plan.launches.into_iter().map(|launch| launch.description).collect(), bytes)
 }
 
 fn plan_without_device(network: &Network, target: &Target, layout: &Layout) -> (plan::Plan, Packing) {
     let (packing, states) = (Packing::new(network), StateLayout::new(network));
-    let context = Context { network, packing: &packing, states: &states, target, addresses: Addresses::default() };
+    let addresses = Addresses::default();
+    let context = Context { network, packing: &packing, states: &states, target, addresses, lists_candidates: false };
     (plan::plan(context, layout, runner::NOWHERE), packing)
 }
 
@@ -108,8 +112,9 @@ pub(super) fn parameter_bytes(network: &Network) -> usize {
 /// Of an arena that any of `batches` fits in.
 pub(super) fn pass_bytes(gpu: &Gpu, network: &Network, batches: &[Batch], learn: Option<&Learn>) -> usize {
     let blocks = Blocks::new(network, &gpu.target);
-    let layouts = batches.iter().map(|batch| Layout::new(network, &blocks, batch, Task::new(batch, learn), false));
-    let largest = layouts.reduce(|first, next| Layout { shape: first.shape.union(next.shape), ..first });
+    let lay_out = |batch| Layout::new(network, &gpu.target, &blocks, batch, Task::new(batch, learn), false);
+    let largest =
+        batches.iter().map(lay_out).reduce(|first, next| Layout { shape: first.shape.union(next.shape), ..first });
     largest.map_or(0, |layout| plan_without_device(network, &gpu.target, &layout).0.arena_bytes)
 }
 
@@ -122,6 +127,7 @@ impl Resident {
             states: &self.states,
             target: &self.gpu.target,
             addresses: *addresses,
+            lists_candidates: false,
         }
     }
 }
@@ -138,7 +144,7 @@ impl Cuda {
             let pack = [plan::pack_launch(&parameters.packing, parameters.addresses)];
             self.runner.kernels.prepare(&pack)?[0].enqueue(&gpu.stream, false)?;
         }
-        Ok(Layout::new(network, blocks, batch, task, has_states))
+        Ok(Layout::new(network, &gpu.target, blocks, batch, task, has_states))
     }
 
     /// Starts scoring or learning, and replaces `states` with those that the batch will leave.
@@ -195,14 +201,16 @@ impl Backend for Cuda {
         self.model.parameters.write(store, weights, &self.model.network.weights[weights], field, values)
     }
 
-    fn score(&mut self, batch: &Batch, states: &mut [Option<Carried>], logprobs: &mut Vec<f32>) -> Result<()> {
-        let layout = self.start(batch, states, None, SCORING_CHANNEL)?;
-        let by_row: &[f32] = bytemuck::cast_slice(self.runner.result(SCORING_CHANNEL)?);
-        for (segment, &start) in batch.segments.iter().zip(&layout.starts) {
-            let rows = batch.targets[segment.rows.clone()].iter().zip(&by_row[start..]);
-            logprobs.extend(rows.filter(|&(&target, _)| target != NO_TARGET).map(|(_, &logprob)| logprob));
-        }
-        Ok(())
+    fn start_scoring(&mut self, batch: &Batch, states: &mut [Option<Carried>]) -> Result<PendingScores> {
+        self.model.gpu.stream.bind()?;
+        let channel = self.scoring.free_channel(&mut self.runner)?;
+        let layout = self.start(batch, states, None, channel)?;
+        Ok(self.scoring.push(channel, batch, &layout))
+    }
+
+    fn wait_for(&mut self, scores: &PendingScores) -> Result<()> {
+        self.model.gpu.stream.bind()?;
+        self.scoring.wait_for(scores, &mut self.runner)
     }
 
     fn cluster_logprobs(&mut self, states: &[Carried], tail: Option<usize>) -> Result<Vec<f32>> {
@@ -212,12 +220,13 @@ impl Backend for Cuda {
         let pairs: Vec<StatePair> = states.iter().map(|state| StatePair { from: address_of(state), to: 0 }).collect();
         let network = &*self.model.network;
         let contents = Contents { network, batch: &batch, layout: &layout, learn: None, states: &pairs };
-        let logits = self.runner.start(self.model.context(), &contents, SCORING_CHANNEL)?.logits;
+        let channel = self.scoring.free_channel(&mut self.runner)?;
+        let logits = self.runner.start(self.model.context(), &contents, channel)?.logits;
 
         let entries =
             network.weights[tail.map_or(network.softmax.head, |tail| network.softmax.tails[tail].words)].width;
         let logits = self.model.gpu.stream.download::<f32>(logits, states.len() * padded(entries))?;
-        let log_sums: &[f32] = bytemuck::cast_slice(self.runner.result(SCORING_CHANNEL)?);
+        let log_sums: &[f32] = bytemuck::cast_slice(self.runner.result(channel)?);
         let mut logprobs = Vec::with_capacity(states.len() * entries);
         for (row, log_sum) in logits.chunks(padded(entries)).zip(log_sums) {
             logprobs.extend(row[..entries].iter().map(|logit| logit - log_sum));
@@ -250,11 +259,22 @@ impl Backend for Cuda {
     }
 
     fn join(&mut self, team: &Arc<Team>) -> Result<()> {
+        // Any batch has the same all-reduces. Rehearsing them spoils only gradients, which the first pass replaces.
+        let mut batch = Batch::new();
+        batch.push_at(0, &[0], &[0]);
+        let mut layout =
+            self.prepare(&batch, Task::Learn { dropout: false, accumulate: false, update: true }, false)?;
+        layout.shape.reduces = true;
+        let (plan, _) = self.runner.plan(self.model.context(), &layout)?;
+
         let Resident { gpu, parameters, .. } = &mut self.model;
-        gpu.stream.bind()?;
-        let reducer = self.runner.reducer.insert(Reducer::join(team.clone(), gpu.stream.clone(), &gpu.target)?);
         parameters.stale = true;
-        reducer.broadcast(parameters.addresses.values, parameters.packing.values)
+        let mut connect = || {
+            let reducer = self.runner.reducer.insert(Reducer::join(team.clone(), gpu.stream.clone(), &gpu.target)?);
+            reducer.rehearse(&plan.reductions)?;
+            reducer.broadcast(parameters.addresses.values, parameters.packing.values)
+        };
+        connect().map_err(reducer::mention_hidden_gpus)
     }
 
     fn collect(&mut self) -> Result<StepReport> {
@@ -262,6 +282,13 @@ impl Backend for Cuda {
             self.finish_oldest()?;
         }
         Ok(self.finished.pop_front().expect("just finished"))
+    }
+
+    fn launches(&mut self, batch: &Batch, learn: Option<&Learn>) -> Result<Vec<KernelTime>> {
+        let layout = self.prepare(batch, Task::new(batch, learn), false)?;
+        let context = Context { lists_candidates: true, ..self.model.context() };
+        let launches = plan::plan(context, &layout, runner::NOWHERE).launches;
+        Ok(launches.into_iter().map(|launch| launch.description).collect())
     }
 
     fn profile(&mut self, batch: &Batch, learn: Option<&Learn>) -> Result<Vec<KernelTime>> {
@@ -275,23 +302,32 @@ impl Backend for Cuda {
         &mut self,
         batch: &Batch,
         learn: Option<&Learn>,
-        chosen: &dyn Fn(&KernelTime) -> bool,
+        chosen: Selection,
         repeats: usize,
-    ) -> Result<Vec<KernelTime>> {
+    ) -> Result<Vec<KernelSamples>> {
         let layout = self.prepare(batch, Task::new(batch, learn), false)?;
         let contents = Contents { network: &self.model.network, batch, layout: &layout, learn, states: &[] };
-        timing::time_kernels(
-            &self.model.gpu.stream,
-            &mut self.runner.kernels,
-            self.model.context(),
-            &contents,
-            chosen,
-            repeats,
-        )
+        timing::time_kernels(&self.model.gpu.stream, &mut self.runner, self.model.context(), &contents, chosen, repeats)
     }
 
     fn variants(&self) -> Vec<&'static str> {
         self.model.gpu.target.tiles().map(|tile| tile.name).collect()
+    }
+
+    fn card(&self) -> Option<&Card> {
+        Some(&self.model.gpu.card)
+    }
+
+    fn tuning(&self) -> Option<&Arc<Tuning>> {
+        self.model.gpu.target.tuning.as_ref()
+    }
+
+    fn follow(&mut self, table: Arc<Tuning>) -> Result<()> {
+        let Gpu { card, target, .. } = &mut self.model.gpu;
+        target.check(&table, card).map_err(Error::Invalid)?;
+        target.tuning = Some(table);
+        self.runner.forget_graphs();
+        Ok(())
     }
 
     fn peak_bytes(&self) -> usize {

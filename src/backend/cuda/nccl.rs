@@ -151,7 +151,8 @@ impl Communicator {
             magic: 0xcafe_beef,
             version: OLDEST_VERSION as c_uint,
             blocking: 1,
-            cluster_size: UNSET,
+            // Its default on Hopper is clusters of four, which the few scattered SMs that are left to it may not fit.
+            cluster_size: 1,
             min_blocks: UNSET,
             max_blocks: max_blocks as c_int,
             network: null(),

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use super::abi::{Address, Matrix, Slab};
 use super::driver::{Memory, Stream};
 use super::packing::Packing;
-use super::tiles::TICKETS;
+use super::tiles::{TICKETS, WIDEST_TILE};
 use crate::backend::Store;
 use crate::error::Result;
-use crate::tape::WeightsId;
+use crate::tape::{MAX_TAILS, WeightsId};
 use crate::tensor::{Field, Weights};
+
+/// The most launches that run side by side: the softmax's head and every tail.
+pub const BRANCHES: usize = 1 + MAX_TAILS;
 
 /// What outlives a batch. The arrays that only training needs are null until it starts.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,7 +20,7 @@ pub struct Addresses {
     pub values: Address,
     pub packed: Address,
     pub slabs: Address,
-    /// The counters of split reductions, which are zero between launches.
+    /// Each branch's counters for split reductions, which are zero between launches.
     pub tickets: Address,
     pub gradients: Address,
     pub momentum: Address,
@@ -37,7 +40,9 @@ pub struct Parameters {
 /// The sizes of `values`, `packed`, `slabs` and `tickets`.
 pub fn scoring_bytes(packing: &Packing) -> [usize; 4] {
     let slabs = packing.slabs.len() * size_of::<Slab>();
-    [4 * packing.values, Matrix::ELEMENT_BYTES * packing.packed_values, slabs, 4 * TICKETS]
+    // A product reads a whole tile of its bias, even if that is the last of the values.
+    let values = packing.values + WIDEST_TILE;
+    [4 * values, Matrix::ELEMENT_BYTES * packing.packed_values, slabs, 4 * BRANCHES * TICKETS]
 }
 
 /// The sizes of `gradients`, `momentum`, `touched` and `statistics`, whose last entry carries the loss between passes.

@@ -8,13 +8,14 @@ use std::thread;
 use std::time::Duration;
 
 use super::abi::Address;
+use super::device::device_count;
 use super::driver::{Event, Stream};
 use super::kernels::Ready;
 use super::layout::Shape;
-use super::nccl::Communicator;
+use super::nccl::{Communicator, Operation};
 use super::plan::{Reductions, reserved_sms};
-use super::tiles::Target;
-use crate::error::Result;
+use super::target::Target;
+use crate::error::{Error, Result};
 use crate::ranks::Team;
 
 /// The host is a step ahead of the device, so it can afford to be late.
@@ -28,18 +29,56 @@ pub struct Reducer {
     /// Recorded on the main stream, and on the side stream.
     computed: Event,
     reduced: Event,
+    /// The size and kind of each all-reduce that has run outside a graph.
+    rehearsed: Vec<(usize, Operation)>,
+}
+
+/// For an error while the ranks connect. A launcher that shows each rank only its own GPU keeps NCCL from the others,
+/// and all that NCCL says of it is "invalid device ordinal", in its debugging output.
+pub fn mention_hidden_gpus(error: Error) -> Error {
+    match error {
+        Error::Device(problem) if problem.starts_with("NCCL") && device_count().is_ok_and(|count| count == 1) => {
+            Error::Device(format!(
+                "{problem}. This rank sees only one GPU, and NCCL may need to see the others': under srun, ask for \
+                 --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none"
+            ))
+        }
+        other => other,
+    }
 }
 
 impl Reducer {
     pub fn join(team: Arc<Team>, main: Arc<Stream>, target: &Target) -> Result<Reducer> {
         let (communicator, side) = (Communicator::join(&team, reserved_sms(target))?, main.sibling()?);
-        Ok(Reducer { team, communicator, computed: main.event()?, reduced: side.event()?, main, side })
+        Ok(Reducer {
+            team,
+            communicator,
+            computed: main.event()?,
+            reduced: side.event()?,
+            rehearsed: Vec::new(),
+            main,
+            side,
+        })
     }
 
     /// Gives every rank the `count` floats of rank 0, and waits.
     pub fn broadcast(&mut self, array: Address, count: usize) -> Result<()> {
         self.communicator.broadcast(&self.main, array, count)?;
         let done = self.main.event()?;
+        done.record()?;
+        self.wait(&done)
+    }
+
+    /// Runs each all-reduce once, and waits. NCCL connects the ranks when a collective first needs it, in a way that
+    /// depends on its size, and a capture does not allow the calls that this makes.
+    pub fn rehearse(&mut self, reductions: &Reductions) -> Result<()> {
+        self.computed.record()?;
+        self.side.follow(&self.computed)?;
+        for array in &reductions.arrays {
+            self.communicator.all_reduce(&self.side, array.address, array.count, array.operation)?;
+            self.rehearsed.push((array.count, array.operation));
+        }
+        let done = self.side.event()?;
         done.record()?;
         self.wait(&done)
     }
@@ -61,6 +100,10 @@ impl Reducer {
         let mut pending = reductions.arrays.iter().peekable();
         for (index, launch) in launches.iter().enumerate() {
             while let Some(array) = pending.next_if(|array| array.after == index) {
+                assert!(
+                    self.rehearsed.contains(&(array.count, array.operation)),
+                    "buckets depend on the network alone"
+                );
                 self.computed.record()?;
                 self.side.follow(&self.computed)?;
                 self.communicator.all_reduce(&self.side, array.address, array.count, array.operation)?;

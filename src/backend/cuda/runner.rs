@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::abi::Address;
+use super::branches::BranchStreams;
 use super::driver::{Event, Graph, Memory, Pinned, Stream};
 use super::kernels::Kernels;
 use super::layout::{Layout, Shape};
@@ -12,9 +13,10 @@ use super::reducer::Reducer;
 use super::upload::Contents;
 use crate::error::Result;
 
-/// Training alternates between the first two, so the host fills one while the device works from the other.
-const CHANNELS: usize = 3;
-pub const SCORING_CHANNEL: usize = 2;
+/// Training alternates between the first two and scoring between the others, so that the host fills one while the
+/// device works from another.
+const CHANNELS: usize = 4;
+pub const SCORING_CHANNELS: [usize; 2] = [2, 3];
 
 /// Past this many kernel nodes in all, the graphs are dropped and made again as needed.
 const MAX_CACHED_LAUNCHES: usize = 100_000;
@@ -35,6 +37,7 @@ pub struct Runner {
     graphs: HashMap<(Shape, usize), (Graph, PlanIo)>,
     /// In a job of several ranks.
     pub reducer: Option<Reducer>,
+    branches: BranchStreams,
     cached_launches: usize,
     channels: Vec<Channel>,
     arena: Memory,
@@ -51,6 +54,7 @@ impl Runner {
         let (channels, arena) = ((0..CHANNELS).map(channel).collect::<Result<_>>()?, allocate_arena(&stream, 0)?);
         Ok(Runner {
             kernels: Kernels::new(stream.clone()),
+            branches: BranchStreams::new(stream.clone())?,
             stream,
             graphs: HashMap::new(),
             reducer: None,
@@ -86,7 +90,7 @@ impl Runner {
     pub fn result(&mut self, channel: usize) -> Result<&[u8]> {
         let finished = &self.channels[channel].finished;
         match &mut self.reducer {
-            Some(reducer) if channel != SCORING_CHANNEL => reducer.wait(finished)?,
+            Some(reducer) if !SCORING_CHANNELS.contains(&channel) => reducer.wait(finished)?,
             _ => finished.wait()?,
         }
         Ok(self.channels[channel].result.contents())
@@ -121,18 +125,19 @@ impl Runner {
         self.cached_launches += launches.len();
 
         let (ready, channel, stream) = (self.kernels.prepare(&launches)?, &self.channels[channel], &self.stream);
+        self.branches.provide_for(&ready)?;
         let graph = stream.capture(|| {
             stream.start_upload(arena, &channel.upload, io.upload.bytes)?;
             match &self.reducer {
                 Some(reducer) if layout.shape.reduces => reducer.enqueue(&ready, &reductions)?,
-                _ => ready.iter().try_for_each(|launch| launch.enqueue(stream, true))?,
+                _ => self.branches.enqueue(&ready)?,
             }
             stream.start_download(&channel.result, io.result, io.result_bytes)
         })?;
         Ok((graph, io))
     }
 
-    fn forget_graphs(&mut self) {
+    pub fn forget_graphs(&mut self) {
         self.graphs.clear();
         self.cached_launches = 0;
     }

@@ -3,17 +3,21 @@
 use std::sync::Arc;
 
 use super::abi::Address;
-use super::driver::Stream;
+use super::driver::{Memory, Stream};
 use super::kernels::{Kernel, Kernels, Ready};
 use super::plan::{Context, Plan, plan};
-use super::runner::{NOWHERE, allocate_arena};
+use super::runner::{Runner, allocate_arena};
 use super::upload::Contents;
-use crate::backend::profile::KernelTime;
+use crate::backend::profile::{KernelSamples, KernelTime, Selection};
 use crate::error::Result;
 
 /// A repeated kernel cycles through copies of its activations that add up to several times any L2 cache.
 const ROTATION_BYTES: usize = 256 << 20;
 const MAX_COPIES: usize = 16;
+/// The copies leave this much to the driver, for modules and graphs.
+const SPARE_BYTES: usize = 256 << 20;
+/// How often the graph of repeats is timed, which gives the spread.
+const SAMPLES: usize = 5;
 
 fn upload(stream: &Stream, plan: &Plan, arena: Address, contents: &Contents) -> Result<()> {
     let mut words = vec![0u64; plan.io.upload.bytes / 8];
@@ -45,48 +49,58 @@ pub fn profile(
 }
 
 /// Runs a plan up to each chosen kernel, so that it has real inputs, and then times `repeats` launches of it as one
-/// graph. With no repeats it is launched once, for a profiler.
+/// graph, a few times over. With no repeats it is launched once, for a profiler.
 pub fn time_kernels(
     stream: &Arc<Stream>,
-    kernels: &mut Kernels,
+    runner: &mut Runner,
     context: Context,
     contents: &Contents,
-    chosen: &dyn Fn(&KernelTime) -> bool,
+    chosen: Selection,
     repeats: usize,
-) -> Result<Vec<KernelTime>> {
-    let bytes = plan(context, contents.layout, NOWHERE).arena_bytes;
-    let copies = ROTATION_BYTES.div_ceil(bytes).clamp(2, MAX_COPIES).min(repeats.max(1));
-    let arenas = (0..copies).map(|_| allocate_arena(stream, bytes)).collect::<Result<Vec<_>>>()?;
-    let plans: Vec<Plan> = arenas.iter().map(|arena| plan(context, contents.layout, arena.address())).collect();
-    plans.iter().zip(&arenas).try_for_each(|(plan, arena)| upload(stream, plan, arena.address(), contents))?;
+) -> Result<Vec<KernelSamples>> {
+    let (first_plan, first_arena) = runner.plan(context, contents.layout)?;
+    let bytes = first_plan.arena_bytes;
+    let wanted = ROTATION_BYTES.div_ceil(bytes).clamp(2, MAX_COPIES).min(repeats.max(1));
+    let copies = wanted.min(1 + stream.free_bytes()?.saturating_sub(SPARE_BYTES) / bytes);
+    let other_arenas = (1..copies).map(|_| allocate_arena(stream, bytes)).collect::<Result<Vec<_>>>()?;
+    let arenas: Vec<Address> = [first_arena].into_iter().chain(other_arenas.iter().map(Memory::address)).collect();
+    let plans: Vec<Plan> = arenas.iter().map(|&arena| plan(context, contents.layout, arena)).collect();
+    plans.iter().zip(&arenas).try_for_each(|(plan, &arena)| upload(stream, plan, arena, contents))?;
+    let kernels = &mut runner.kernels;
     let ready: Vec<Vec<Ready>> = plans.iter().map(|plan| kernels.prepare(&plan.launches)).collect::<Result<_>>()?;
 
     let (start, end) = (stream.event()?, stream.event()?);
-    let between_events =
-        |work: &dyn Fn() -> Result<()>| start.record().and_then(|()| work()).and_then(|()| end.record());
-    let last_chosen = plans[0].launches.iter().rposition(|launch| chosen(&launch.description));
-    let mut times = Vec::new();
-    for (index, launch) in plans[0].launches.iter().enumerate().take(last_chosen.map_or(0, |last| last + 1)) {
+    let seconds_of = |work: &dyn Fn() -> Result<()>| {
+        start.record()?;
+        work()?;
+        end.record()?;
+        end.seconds_since(&start)
+    };
+    let launches = plans[0].launches.iter().enumerate();
+    let is_chosen: Vec<bool> = launches.clone().map(|(index, launch)| chosen(index, &launch.description)).collect();
+    let needed = is_chosen.iter().rposition(|&is_chosen| is_chosen).map_or(0, |last| last + 1);
+    let mut timed = Vec::new();
+    for (index, launch) in launches.take(needed) {
         let enqueue = |count: usize| (0..count).try_for_each(|turn| ready[turn % copies][index].enqueue(stream, false));
-        if !chosen(&launch.description) {
+        if !is_chosen[index] {
             enqueue(copies)?;
             continue;
         }
+        let mut seconds = Vec::new();
         if repeats == 0 {
-            stream.under_profiler(|| between_events(&|| enqueue(1)))?;
+            stream.under_profiler(|| seconds_of(&|| enqueue(1)).map(|once| seconds.push(once)))?;
         } else {
             let graph = stream.capture(|| enqueue(repeats))?;
             stream.replay(&graph)?;
-            between_events(&|| stream.replay(&graph))?;
+            for _ in 0..repeats.min(SAMPLES) {
+                seconds.push(seconds_of(&|| stream.replay(&graph))? / repeats as f64);
+            }
         }
         // It works in place, so repeating it has worn away the values that the next kernels are to be timed on.
         if matches!(launch.kernel, Kernel::SoftmaxGradient(_)) {
             ready.iter().flat_map(|plan| &plan[..=index]).try_for_each(|launch| launch.enqueue(stream, false))?;
         }
-        times.push(KernelTime {
-            seconds: end.seconds_since(&start)? / repeats.max(1) as f64,
-            ..launch.description.clone()
-        });
+        timed.push(KernelSamples { launch: launch.description.clone(), seconds });
     }
-    Ok(times)
+    Ok(timed)
 }

@@ -2,13 +2,16 @@
 
 use std::cmp::Reverse;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytemuck::Pod;
 
 use super::abi::{Address, Cluster, LstmStep, Settings, Span, StatePair};
 use super::layout::{Layout, Shape};
+use super::parts::Parts;
+use super::tails::TailLists;
 use crate::backend::{Dropout, Learn};
-use crate::data::{Batch, NO_TARGET};
+use crate::data::Batch;
 use crate::tape::{MAX_TAILS, Network};
 
 /// An array within the upload.
@@ -29,8 +32,12 @@ impl<T: Pod> Region<T> {
         upload + (self.offset + index * size_of::<T>()) as u64
     }
 
+    fn byte_range(&self) -> Range<usize> {
+        self.offset..self.offset + self.len * size_of::<T>()
+    }
+
     fn of<'a>(&self, bytes: &'a mut [u8]) -> &'a mut [T] {
-        bytemuck::cast_slice_mut(&mut bytes[self.offset..][..self.len * size_of::<T>()])
+        bytemuck::cast_slice_mut(&mut bytes[self.byte_range()])
     }
 
     /// Writes `values`, and `rest` after them.
@@ -47,32 +54,6 @@ pub enum Count {
     Slots,
     Segments,
     DistinctWords,
-}
-
-/// Into how many parts a cluster's log-sum-exp is divided.
-#[derive(Clone, Copy, Debug)]
-pub enum Parts {
-    /// One for each strip of a matrix product.
-    Fixed(usize),
-    /// A narrow tail divides its `steps` of words so that `blocks` are busy, however few its rows.
-    Spread { blocks: usize, steps: usize },
-}
-
-impl Parts {
-    /// `KEPT_ROWS` in `kernels/narrow_tail.cu`.
-    pub const BLOCK_ROWS: usize = 128;
-
-    pub fn count(&self, live_rows: usize) -> usize {
-        match *self {
-            Parts::Fixed(count) => count,
-            Parts::Spread { blocks, steps } => (blocks / live_rows.div_ceil(Parts::BLOCK_ROWS).max(1)).clamp(1, steps),
-        }
-    }
-
-    /// The most rows × parts that there can be.
-    pub fn capacity(&self, max_rows: usize) -> usize {
-        (32..=max_rows).step_by(32).map(|rows| rows * self.count(rows)).max().unwrap_or(0)
-    }
 }
 
 /// Wherever an entry is a row or a target, -1 is none.
@@ -185,23 +166,17 @@ impl Upload {
             ..settings
         });
 
-        self.inputs.of(bytes).fill(-1);
-        self.keys.of(bytes).fill(0);
-        for (segment, &start) in batch.segments.iter().zip(&layout.starts) {
-            let rows = start..start + segment.rows.len();
-            self.inputs.of(bytes)[rows.clone()]
-                .copy_from_slice(bytemuck::cast_slice(&batch.inputs[segment.rows.clone()]));
-            for (key, offset) in self.keys.of(bytes)[rows].iter_mut().zip(0..) {
-                *key = if dropout.is_on() { dropout.row_key(segment.position + offset) } else { offset as u32 + 1 };
-            }
-        }
-        self.write_targets(bytes, contents);
+        lay_out(self.inputs.of(bytes), &batch.inputs, contents);
+        lay_out(self.head_targets.of(bytes), &batch.targets, contents);
+        write_keys(self.keys.of(bytes), dropout, contents);
+        self.write_tails(bytes, contents);
         let live_rows = [layout.live_rows].into_iter().chain((0..MAX_TAILS).map(|tail| layout.tail_live_rows(tail)));
         let clusters =
             live_rows.zip(parts).map(|(rows, parts)| Cluster { rows: span(rows), parts: parts.count(rows) as i32 });
         self.clusters.write(bytes, clusters, Cluster::default());
 
-        let distinct_words = if learn.is_some() { self.write_word_order(bytes) } else { 0 };
+        let distinct_words =
+            if learn.is_some() { self.write_word_order(bytes, contents.network.vocab_size) } else { 0 };
         let counts = [layout.live_rows, layout.shape.slots(), batch.segments.len(), distinct_words];
         self.spans.of(bytes).copy_from_slice(&counts.map(span));
 
@@ -214,40 +189,77 @@ impl Upload {
         }
     }
 
-    /// Sorts rows into their tails. The host knows the targets, so the device never has to.
-    fn write_targets(&self, bytes: &mut [u8], contents: &Contents) {
-        let (softmax, layout) = (&contents.network.softmax, contents.layout);
-        for region in [self.head_targets, self.slots, self.slot_rows, self.slot_targets] {
-            region.of(bytes).fill(-1);
+    fn write_tails(&self, bytes: &mut [u8], contents: &Contents) {
+        let shape = &contents.layout.shape;
+        if shape.slots() == 0 {
+            return;
         }
-        let mut next_slots: [usize; MAX_TAILS] = std::array::from_fn(|tail| layout.shape.first_slot(tail));
-        for (segment, &start) in contents.batch.segments.iter().zip(&layout.starts) {
-            let targets = (start..).zip(&contents.batch.targets[segment.rows.clone()]);
-            for (row, &target) in targets.filter(|&(_, &target)| target != NO_TARGET) {
-                let Some(tail) = softmax.tail_of(target) else {
-                    self.head_targets.of(bytes)[row] = target as i32;
-                    continue;
-                };
-                let slot = next_slots[tail];
-                next_slots[tail] += 1;
-                self.head_targets.of(bytes)[row] = (softmax.head_words + tail) as i32;
-                self.slots.of(bytes)[row] = slot as i32;
-                self.slot_rows.of(bytes)[slot] = row as i32;
-                self.slot_targets.of(bytes)[slot] = target as i32 - softmax.tails[tail].ids.start as i32;
-            }
-        }
+        let ranges = [self.head_targets, self.slots, self.slot_rows, self.slot_targets].map(|list| list.byte_range());
+        let lists = bytes.get_disjoint_mut(ranges).expect("regions do not overlap");
+        let [head_targets, slots, slot_rows, slot_targets] = lists.map(bytemuck::cast_slice_mut);
+        TailLists { head_targets, slots, slot_rows, slot_targets }.fill(&contents.network.softmax, shape);
     }
 
     /// Returns the number of distinct inputs.
-    fn write_word_order(&self, bytes: &mut [u8]) -> usize {
-        let rows = self.inputs.of(bytes).iter().zip(0..).filter(|&(&word, _)| word >= 0);
-        let mut by_word: Vec<(i32, i32)> = rows.map(|(&word, row)| (word, row)).collect();
-        by_word.sort_unstable();
+    fn write_word_order(&self, bytes: &mut [u8], vocab_size: usize) -> usize {
+        let by_word = rows_by_word(self.inputs.of(bytes), vocab_size);
         self.sorted_rows.write(bytes, by_word.iter().map(|&(_, row)| row), -1);
-        let starts = || (0..by_word.len()).filter(|&i| i == 0 || by_word[i].0 != by_word[i - 1].0);
-        self.word_starts.write(bytes, starts().map(|start| start as i32), by_word.len() as i32);
-        starts().count()
+        let starts = self.word_starts.of(bytes);
+        let mut words = 0;
+        let mut previous = -1;
+        for (index, &(word, _)) in by_word.iter().enumerate() {
+            // Only the start of a new word is not overwritten by the next row.
+            starts[words] = index as i32;
+            words += usize::from(word != previous);
+            previous = word;
+        }
+        starts[words..].fill(by_word.len() as i32);
+        words
     }
+}
+
+/// Copies one value for each of the batch's rows to its row of the layout, and gives the other rows -1.
+fn lay_out(rows: &mut [i32], values: &[u32], contents: &Contents) {
+    rows.fill(-1);
+    for (batch_rows, start) in contents.layout.runs(contents.batch) {
+        rows[start..][..batch_rows.len()].copy_from_slice(bytemuck::cast_slice(&values[batch_rows]));
+    }
+}
+
+/// See `RowKeys` in `kernels/abi.cuh`.
+fn write_keys(keys: &mut [u32], dropout: Dropout, contents: &Contents) {
+    keys.fill(0);
+    for (segment, &start) in contents.batch.segments.iter().zip(&contents.layout.starts) {
+        let own = keys[start..][..segment.rows.len()].iter_mut();
+        if dropout.is_on() {
+            own.zip(segment.position..).for_each(|(key, position)| *key = dropout.row_key(position));
+        } else {
+            own.enumerate().for_each(|(offset, key)| *key = offset as u32 + 1);
+        }
+    }
+}
+
+/// Each input with its row, sorted by word and then by row. A radix sort does it without unpredictable branches.
+fn rows_by_word(inputs: &[i32], vocab_size: usize) -> Vec<(i32, i32)> {
+    const DIGIT_BITS: usize = 10;
+    let mut pairs: Vec<(i32, i32)> = inputs.iter().copied().zip(0..).filter(|&(word, _)| word >= 0).collect();
+    let mut sorted = pairs.clone();
+    for shift in (0..=vocab_size.ilog2()).step_by(DIGIT_BITS) {
+        let digit = |word: i32| (word >> shift) as usize % (1 << DIGIT_BITS);
+        let mut places = [0u32; 1 << DIGIT_BITS];
+        pairs.iter().for_each(|&(word, _)| places[digit(word)] += 1);
+        let mut before = 0;
+        for place in &mut places {
+            before += std::mem::replace(place, before);
+        }
+        for &(word, row) in &pairs {
+            let place = &mut places[digit(word)];
+            sorted[*place as usize] = (word, row);
+            *place += 1;
+        }
+        std::mem::swap(&mut pairs, &mut sorted);
+    }
+    pairs
 }
 
 impl TimeMajor {
@@ -279,6 +291,24 @@ impl TimeMajor {
             }
             previous_first = layout.shape.segments + first_row;
             first_row += live;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random::Rng;
+
+    #[test]
+    fn the_radix_sort_agrees_with_a_comparison_sort() {
+        let mut rng = Rng::new(1);
+        for vocab_size in [1, 1024, 1025, 267_735, 1 << 24] {
+            let mut inputs: Vec<i32> = (0..3000).map(|_| rng.below(vocab_size as u64 + 1) as i32 - 1).collect();
+            inputs.extend([vocab_size as i32 - 1, -1, 0]);
+            let mut expected: Vec<_> = inputs.iter().copied().zip(0..).filter(|&(word, _)| word >= 0).collect();
+            expected.sort();
+            assert_eq!(rows_by_word(&inputs, vocab_size), expected);
         }
     }
 }

@@ -9,6 +9,7 @@ mod shape;
 pub use shape::Amount;
 pub(crate) use shape::{Cluster, Kernel};
 
+use super::Timing;
 use super::agreement::{Outcome, coarse, lively_engine, unrounded};
 use crate::backend::profile::{KernelTime, Pass, fuses_blocks};
 use crate::backend::{Engine, Options, Step};
@@ -35,22 +36,24 @@ impl Rig {
         Ok(Rig { kernel, options: options.clone(), engine: lively_engine(kernel.network()?, options, round)? })
     }
 
-    /// The launches that make up `pass`, each with its typical time in `repeats` runs. The forward pass is scoring's.
-    pub fn time(&mut self, pass: Pass, repeats: usize) -> Result<Vec<KernelTime>> {
+    /// The launches that make up `pass`, and their time together. The forward pass is scoring's.
+    pub fn time(&mut self, pass: Pass, repeats: usize) -> Result<(Vec<KernelTime>, Timing)> {
         let (kernel, rows) = (self.kernel, self.kernel.rows());
         // Without a learning rate the update does all of its work and changes nothing.
         let step = (pass != Pass::Forward).then(|| Step { lr: 0.0, ..Step::default() });
         let batch = self.batch(rows, rows);
-        let launches =
-            self.engine.time_kernels(&batch, step.as_ref(), &|launch| kernel.includes(pass, launch), repeats)?;
-        ensure!(!launches.is_empty(), "no kernel of its own does that pass of {} ({kernel})", kernel.name());
-        Ok(launches)
+        let timed =
+            self.engine.time_kernels(&batch, step.as_ref(), &|_, launch| kernel.includes(pass, launch), repeats)?;
+        ensure!(!timed.is_empty(), "no kernel of its own does that pass of {} ({kernel})", kernel.name());
+        let totals = (0..timed[0].seconds.len()).map(|sample| timed.iter().map(|each| each.seconds[sample]).sum());
+        let timing = Timing::of(totals.collect());
+        Ok((timed.into_iter().map(|each| each.launch).collect(), timing))
     }
 
     /// Whether scoring runs a bottleneck block as one kernel.
     pub fn fuses_blocks(&mut self) -> Result<bool> {
         let batch = self.batch(self.kernel.rows(), 1);
-        Ok(fuses_blocks(&self.engine.profile(&batch, None)?))
+        Ok(fuses_blocks(&self.engine.launches(&batch, None)?))
     }
 
     /// Results that `pass` has a part in.

@@ -71,8 +71,8 @@ impl Benchmark {
             none => none.insert(Rig::new(self.kernel, &self.options)?),
         };
         Ok(|runs| {
-            let typical: f64 = rig.time(self.pass, runs as usize)?.iter().map(|launch| launch.seconds).sum();
-            Ok(Duration::from_secs_f64(typical * runs as f64))
+            let (_, timing) = rig.time(self.pass, runs as usize)?;
+            Ok(Duration::from_secs_f64(timing.median * runs as f64))
         })
     }
 }

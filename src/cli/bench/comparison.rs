@@ -1,14 +1,13 @@
 //! Sets measured latencies beside the peer's, the fastest LSTM's and the paper's: as records, tables and a chart.
 
 use clap::ValueEnum;
-use plotters::chart::SeriesLabelPosition;
 use serde_json::{Value, json};
 
-use super::table::{Table, duration, ratio, rounded};
 use crate::bench::latency::{Case, Published};
 use crate::bench::peer::{Peer, PeerTime};
 use crate::bench::{Size, Timing};
 use crate::cli::output::grouped;
+use crate::cli::table::{Table, duration, ratio, rounded};
 use crate::plot::{Axis, Chart, Line};
 
 pub(super) struct Row {
@@ -44,7 +43,8 @@ impl Comparison {
         let (peer, lead) = (self.peer(row, None), self.lead(row));
         json!({
             "bench": "latency", "model": row.model, "case": row.case, "batch": row.size.batch, "length": row.size.length,
-            "median_seconds": row.timing.median, "p99_seconds": row.timing.p99, "repeats": row.timing.runs,
+            "median_seconds": row.timing.median, "p99_seconds": row.timing.p99,
+            "spread": row.timing.spread, "repeats": row.timing.runs,
             "tokens_per_second": row.size.tokens() as f64 / row.timing.median,
             "peer_seconds": peer.map(|peer| peer.median_seconds), "peer_form": peer.map(|peer| &peer.form),
             "lead": lead.as_ref().map(|lead| lead.factor), "lead_over": lead.map(|lead| lead.over),
@@ -93,7 +93,6 @@ impl Comparison {
             x: Axis { label: "tokens in a sequence", logarithmic: true },
             y: Axis { label: "median milliseconds", logarithmic: true },
             lines,
-            legend: SeriesLabelPosition::UpperLeft,
         }
     }
 

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::with_setting;
 use crate::backend::profile::{KernelTime, Pass};
 use crate::backend::{DeviceInfo, Engine, Options, probe};
+use crate::bench::Timing;
 use crate::bench::agreement::{Outcome, reference_options, tolerance};
 use crate::bench::kernel::{Amount, Cluster, Kernel, Rig};
 use crate::cli::device::{DeviceArgs, announce};
@@ -110,7 +111,7 @@ struct Settings {
     /// A GPU's tile or a CPU's instruction set, as `gcnn doctor` lists them; or auto, or all
     #[arg(long = "variant", value_name = "V,…", value_delimiter = ',', default_value = "auto")]
     variants: Vec<String>,
-    /// Runs to time: a GPU gives their mean, and the CPU their median
+    /// Runs to time; a GPU times them together, up to five times over
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_REPEATS))]
     repeats: usize,
     /// Launch it once between the calls that start and stop a profiler
@@ -131,6 +132,7 @@ struct Row<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     fused: Option<bool>,
     seconds: f64,
+    spread: Option<f64>,
     #[serde(flatten)]
     rate: Rate,
     error: f64,
@@ -152,7 +154,8 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let options = settings.device.options();
     let engine = probe(&options)?;
     let variants = settings.variants(&engine)?;
-    announce(engine.info());
+    // The probe is not the model that a tuning table was made for.
+    announce(&DeviceInfo { tuning: None, ..engine.info().clone() });
 
     let reference = reference_options(engine.info(), options.threads);
     let repeats = if settings.once { 0 } else { settings.repeats };
@@ -192,13 +195,14 @@ fn measure(
         return Ok(true);
     }
     let error = rig.outcome(pass)?.error(expected);
-    let launches = rig.time(pass, repeats)?;
-    let mut tiles = launches.iter().filter_map(|launch| launch.kernel.find("_sm").map(|at| &launch.kernel[at + 1..]));
+    let (launches, timing) = rig.time(pass, repeats)?;
+    let chosen = launches.iter().filter_map(|launch| Some(launch.variants.as_ref()?.chosen.variant.as_str()));
+    let mut tiles = chosen.filter(|&variant| rig.engine.variants().contains(&variant));
     if let Some(variant) = options.variant.as_deref().filter(|&variant| tiles.any(|tile| tile != variant)) {
-        note(format!("{variant} is for gradients only"));
+        note(format!("{variant} is for {} only", if pass == Pass::Forward { "gradients" } else { "the forward pass" }));
         return Ok(true);
     }
-    let row = Row::new(kernel, pass, options, &launches, error, rig.engine.info());
+    let row = Row::new(kernel, pass, options, &launches, timing, error, rig.engine.info());
     output.result(&with_setting(json!(row), rig.engine.info()), row.text())?;
     output.flush()?;
     Ok(row.ok)
@@ -275,10 +279,11 @@ impl<'a> Row<'a> {
         pass: Pass,
         options: &'a Options,
         launches: &'a [KernelTime],
+        timing: Timing,
         error: f64,
         device: &DeviceInfo,
     ) -> Row<'a> {
-        let seconds = launches.iter().map(|launch| launch.seconds).sum();
+        let Timing { median: seconds, spread, .. } = timing;
         let mut names: Vec<&str> = launches.iter().map(|launch| launch.kernel.as_str()).collect();
         names.dedup();
         Row {
@@ -292,6 +297,7 @@ impl<'a> Row<'a> {
             },
             fused: options.fuse_blocks,
             seconds,
+            spread,
             rate: match kernel.amount() {
                 Amount::Flops(flops) => Rate::Tflops(flops as f64 / seconds / 1e12),
                 Amount::Bytes(bytes) => Rate::Gbps(bytes as f64 / seconds / 1e9),
@@ -311,6 +317,9 @@ impl<'a> Row<'a> {
         };
         let (microseconds, launches) = (self.seconds * 1e6, self.launches.join(" + "));
         let verdict = if self.ok { "" } else { " WRONG" };
-        format!("  {pass:8}{variant:14}{microseconds:11.1} µs {rate}  error {error:.1e}{verdict}  {launches}")
+        let spread = self.spread.map(|share| format!("spread {:.1}%", 100.0 * share)).unwrap_or_default();
+        format!(
+            "  {pass:8}{variant:23}{microseconds:11.1} µs {rate}  {spread:12}  error {error:.1e}{verdict}  {launches}"
+        )
     }
 }

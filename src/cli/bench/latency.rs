@@ -7,17 +7,17 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 
 use super::comparison::{Comparison, Row};
-use super::table::duration;
 use super::{BudgetArgs, positive, setting, with_setting};
 use crate::atomic;
-use crate::backend::probe;
+use crate::backend::{DeviceInfo, probe};
 use crate::bench::Size;
 use crate::bench::latency::{Case, MARKERS, random_model};
 use crate::bench::peer::Peer;
 use crate::cli::device::{DeviceArgs, announce};
 use crate::cli::output::{Output, note};
+use crate::cli::subject::Subject;
+use crate::cli::table::duration;
 use crate::error::{Error, Result, ensure};
-use crate::model::{Config, Description, Preset};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -59,10 +59,8 @@ pub(super) struct Args {
     device: DeviceArgs,
 }
 
-struct Subject {
-    name: String,
-    config: Config,
-    vocab_size: usize,
+struct Entrant {
+    subject: Subject,
     is_lstm: bool,
     /// Whether it is a preset as it stands, to which the paper's figures may apply.
     is_preset: bool,
@@ -70,9 +68,9 @@ struct Subject {
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let jobs = args.jobs()?;
-    let mut subjects = args.models.iter().map(|model| args.subject(model)).collect::<Result<Vec<_>>>()?;
+    let mut entrants = args.models.iter().map(|model| args.entrant(model)).collect::<Result<Vec<_>>>()?;
     // The LSTMs go first, so that each GCNN's lead is known as soon as it is measured.
-    subjects.sort_by_key(|subject| !subject.is_lstm);
+    entrants.sort_by_key(|entrant| !entrant.is_lstm);
     let mut peer = args.peer.as_deref().map(Peer::open).transpose()?.unwrap_or_default();
     let options = args.device.options();
     let info = probe(&options)?.info().clone();
@@ -82,11 +80,12 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     if let Some(folder) = &args.out {
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
     }
-    announce(&info);
+    // The probe is not the model that a tuning table was made for.
+    announce(&DeviceInfo { tuning: None, ..info.clone() });
 
     let mut comparison = Comparison::new(peer);
-    for Subject { name, config, vocab_size, is_lstm, is_preset } in subjects {
-        let mut model = random_model(config, vocab_size, &options)?;
+    for Entrant { subject: Subject { name, config, vocab_size, .. }, is_lstm, is_preset } in entrants {
+        let mut model = random_model(config.clone(), vocab_size, &options)?;
         for &(case, size) in &jobs {
             let timing = case.measure(&mut model, size, args.budget.budget())?;
             let published = case.published(&name).filter(|_| is_preset);
@@ -94,6 +93,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
             if output.json {
                 let mut record = comparison.record(&row);
                 record["vocab_size"] = vocab_size.into();
+                record["shape"] = serde_json::json!(config);
                 output.record(&with_setting(record, &info))?;
                 output.flush()?;
             } else {
@@ -131,22 +131,14 @@ impl Args {
         Ok(jobs)
     }
 
-    fn subject(&self, model: &Path) -> Result<Subject> {
-        let name = model.to_string_lossy();
-        let (name, mut config, own_size, is_preset) = if Description::exists(model) {
-            let Description { config, vocabulary, .. } = Description::open(model)?;
-            (name.into_owned(), config, vocabulary.len(), false)
-        } else {
-            let unknown =
-                |_| Error::file(model, format!("is neither a model nor one of the presets {}", Preset::names()));
-            let preset = Preset::named(&name).map_err(unknown)?;
-            (preset.name.to_owned(), preset.config(), preset.benchmark.vocab_size, true)
-        };
-        let vocab_size = self.vocab_size.unwrap_or(own_size);
-        config.fit_cutoffs(vocab_size);
+    fn entrant(&self, model: &Path) -> Result<Entrant> {
+        let mut subject = Subject::open(model)?;
+        let vocab_size = self.vocab_size.unwrap_or(subject.vocab_size);
         ensure!(vocab_size > MARKERS, "--vocab-size must be above {MARKERS}: it includes that many markers");
-        let is_lstm = config.network(vocab_size)?.context().is_none();
-        Ok(Subject { name, config, vocab_size, is_lstm, is_preset: is_preset && vocab_size == own_size })
+        let is_preset = subject.preset.is_some() && vocab_size == subject.vocab_size;
+        subject.vocab_size = vocab_size;
+        subject.config.fit_cutoffs(vocab_size);
+        Ok(Entrant { is_lstm: subject.network()?.context().is_none(), is_preset, subject })
     }
 }
 

@@ -1,10 +1,11 @@
 //! `gcnn bench`: one file per benchmark, and what they share.
 
+mod compare;
 mod comparison;
 mod kernel;
 mod latency;
+mod launches;
 mod peak;
-mod table;
 mod throughput;
 
 use clap::builder::RangedU64ValueParser;
@@ -12,8 +13,8 @@ use serde_json::{Value, json};
 
 use super::output::Output;
 use crate::backend::DeviceInfo;
+use crate::backend::tuning::{Build, Task};
 use crate::bench::Budget;
-use crate::bench::throughput::Task;
 use crate::error::Result;
 
 const EXAMPLES: &str = "\
@@ -22,7 +23,8 @@ Examples:
   gcnn bench score --preset gcnn-8b --batch 750 --length 20 --profile
   gcnn bench kernel conv --width 850 --taps 4 --variant all
   gcnn bench latency --out latency
-  gcnn bench peak --threads 1";
+  gcnn bench peak --threads 1
+  gcnn bench compare ./gcnn-before ./gcnn-after -- kernel conv";
 
 /// Measure speed, with random weights and tokens
 #[derive(clap::Args)]
@@ -43,6 +45,7 @@ enum Benchmark {
     Kernel(kernel::Args),
     Latency(latency::Args),
     Peak(peak::Args),
+    Compare(compare::Args),
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
@@ -52,6 +55,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
         Benchmark::Kernel(args) => kernel::run(args, output),
         Benchmark::Latency(args) => latency::run(args, output),
         Benchmark::Peak(args) => peak::run(args, output),
+        Benchmark::Compare(args) => compare::run(args, output),
     }
 }
 
@@ -76,7 +80,7 @@ impl BudgetArgs {
     }
 }
 
-fn positive() -> RangedU64ValueParser<usize> {
+pub(super) fn positive() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..)
 }
 
@@ -87,9 +91,10 @@ fn seconds(text: &str) -> Result<f64, &'static str> {
         .ok_or("a time is 0 or more seconds")
 }
 
-/// `record` with the device, its driver and this program's version.
-fn with_setting(mut record: Value, info: &DeviceInfo) -> Value {
+/// `record` with the device, its driver and this build.
+pub(super) fn with_setting(mut record: Value, info: &DeviceInfo) -> Value {
     let DeviceInfo { device, name, precision, kernels, threads, driver, .. } = info;
+    let Build { version, commit, .. } = Build::current();
     let setting = [
         ("device", json!(device)),
         ("device_name", json!(name)),
@@ -97,16 +102,21 @@ fn with_setting(mut record: Value, info: &DeviceInfo) -> Value {
         ("kernels", json!(kernels)),
         ("threads", json!(threads)),
         ("driver", json!(driver)),
-        ("version", json!(env!("CARGO_PKG_VERSION"))),
+        ("tuning", json!(info.tuning.as_ref().map(|table| &table.hash))),
+        ("version", json!(version)),
+        ("commit", json!(commit)),
     ];
     setting.into_iter().for_each(|(key, value)| record[key] = value);
     record
 }
 
 /// The same for people.
-fn setting(info: &DeviceInfo) -> String {
+pub(super) fn setting(info: &DeviceInfo) -> String {
     let DeviceInfo { device, name, precision, kernels, threads, driver, .. } = info;
     let threads = threads.map(|count| format!(", threads: {count}")).unwrap_or_default();
     let driver = driver.as_ref().map(|version| format!(", driver: {version}")).unwrap_or_default();
-    format!("gcnn {} on {device} ({name}), {precision}, {kernels} kernels{threads}{driver}", env!("CARGO_PKG_VERSION"))
+    let tuning = info.tuning.as_ref().map(|table| format!(", tuning: {}", table.hash)).unwrap_or_default();
+    let Build { version, commit, .. } = Build::current();
+    let commit = commit.map(|commit| format!(" ({commit})")).unwrap_or_default();
+    format!("gcnn {version}{commit} on {device} ({name}), {precision}, {kernels} kernels{threads}{driver}{tuning}")
 }

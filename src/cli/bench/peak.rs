@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use super::table::rounded;
 use super::{seconds, setting, with_setting};
 use crate::backend::{Device, cpu_peak};
-use crate::cli::device::{DeviceArgs, announce};
+use crate::cli::device::{HardwareArgs, announce};
 use crate::cli::output::Output;
+use crate::cli::table::rounded;
 use crate::error::{Result, ensure};
 
 /// Measure the CPU's limits: multiply-adds in registers, and reading memory
@@ -16,7 +16,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "S", default_value_t = 1.0, value_parser = seconds)]
     seconds: f64,
     #[command(flatten)]
-    device: DeviceArgs,
+    device: HardwareArgs,
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {

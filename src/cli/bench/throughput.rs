@@ -1,22 +1,26 @@
 //! `gcnn bench train` and `gcnn bench score`.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::table::{Table, duration, ratio, rounded};
+use super::launches::{megabytes, profile_table};
 use super::{BudgetArgs, positive, setting, with_setting};
 use crate::backend::Options;
-use crate::backend::cuda::plan_for_h100;
-use crate::backend::profile::{KernelTime, Pass, Work, fuses_blocks};
-use crate::bench::throughput::{Task, random_engine};
-use crate::bench::{Size, Tokens};
+use crate::backend::cuda::{Preview, preview};
+use crate::backend::profile::fuses_blocks;
+use crate::backend::tuning::{Build, Task};
+use crate::bench::throughput::random_engine;
+use crate::bench::{Size, Timing, Tokens};
 use crate::cli::device::{DeviceArgs, announce};
 use crate::cli::output::{Output, grouped};
-use crate::cli::shape::ShapeArgs;
+use crate::cli::subject::SubjectArgs;
+use crate::cli::table::{duration, ratio, rounded};
 use crate::error::Result;
+use crate::tape::Network;
 
 pub(super) const TRAIN_EXAMPLES: &str = "\
 Examples:
   gcnn bench train --preset small
+  gcnn bench train runs/book
   gcnn bench train --preset gcnn-14 --batch 32 --length 1024 --profile
   gcnn bench train --preset gcnn-14 --batch 32 --length 256 --plan
   gcnn bench train --layers '[(512,4)]*6' --vocab-size 50000 --cutoffs 2000,10000 --json";
@@ -28,9 +32,6 @@ Examples:
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Words in the vocabulary [default: those of the preset's benchmark]
-    #[arg(long, value_name = "N")]
-    vocab_size: Option<usize>,
     /// Sequences in a batch
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = positive())]
     batch: usize,
@@ -40,14 +41,15 @@ pub(super) struct Args {
     /// Also time each kernel, and show its work as issued against what is needed
     #[arg(long)]
     profile: bool,
-    /// Run nothing: show the kernels, work and memory that an H100 would be given. It needs no GPU
+    /// Run nothing: show the kernels, work and memory that a GPU would be given. That is an H100, which need not be
+    /// there, unless --device or --tuning names another
     #[arg(long, conflicts_with = "profile")]
     plan: bool,
     /// Force a kernel variant, such as avx2; `bench kernel --variant all` names them
-    #[arg(long, value_name = "V", conflicts_with = "plan")]
+    #[arg(long, value_name = "V")]
     variant: Option<String>,
     #[command(flatten)]
-    shape: ShapeArgs,
+    subject: SubjectArgs,
     #[command(flatten)]
     budget: BudgetArgs,
     #[command(flatten)]
@@ -55,33 +57,36 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
-    let (size, budget, preset) =
-        (Size { batch: args.batch, length: args.length }, args.budget.budget(), args.shape.base());
+    let size = Size { batch: args.batch, length: args.length };
     size.check()?;
-    let vocab_size = args.vocab_size.unwrap_or(preset.benchmark.vocab_size);
-    let config = args.shape.resolve(vocab_size)?;
-    let network = config.network(vocab_size)?;
-    if args.plan {
-        let (launches, bytes) = plan_for_h100(&network, &Tokens::new(vocab_size).batch(size), task == Task::Train);
-        let table = profile_table(&launches, None);
-        let record = json!({
-            "model": preset.name, "batch": size.batch, "length": size.length, "peak_bytes": bytes, "plan": launches,
-        });
-        return output.result(&record, format!("{table}\n{} MB of device memory", megabytes(bytes as u64)));
-    }
+    let subject = args.subject.resolve()?;
+    let network = subject.network()?;
+    let vocab_size = subject.vocab_size;
     let options = Options { variant: args.variant, ..args.device.options() };
+    let mut record = json!({
+        "bench": task, "model": subject.name, "batch": size.batch, "length": size.length,
+        "preset": subject.preset.map(|preset| preset.name), "shape": subject.config,
+        "vocab_size": vocab_size, "parameters": network.parameter_count(),
+    });
+    if args.plan {
+        return show_plan(task, &network, size, &options, record, output);
+    }
     let mut engine = random_engine(network.clone(), &options)?;
     let info = engine.info().clone();
     announce(&info);
 
+    let budget = args.budget.budget();
     let measured = task.measure(&mut engine, size, budget)?;
-    let (seconds, repeats, peak_bytes) = (measured.timing.median, measured.timing.runs, engine.peak_bytes());
-    let (speed, tflops) = (size.tokens() as f64 / seconds, measured.flops / seconds / 1e12);
-    let mut record = json!({
-        "bench": task, "model": preset.name, "batch": size.batch, "length": size.length,
-        "seconds": seconds, "tokens_per_second": speed, "tflops": tflops, "peak_bytes": peak_bytes, "repeats": repeats,
-        "vocab_size": vocab_size, "parameters": network.parameter_count(), "shape": config,
+    let Timing { median: seconds, spread, runs: repeats, .. } = measured.timing;
+    let peak_bytes = engine.peak_bytes();
+    let speed = size.tokens() as f64 / seconds;
+    let tflops = measured.flops / seconds / 1e12;
+    let results = json!({
+        "seconds": seconds, "spread": spread, "repeats": repeats,
+        "tokens_per_second": speed, "tflops": tflops, "peak_bytes": peak_bytes,
     });
+    extend(&mut record, results);
+    let spread = spread.map(|share| format!(", with a spread of {:.1}%", 100.0 * share)).unwrap_or_default();
     let mut lines = vec![
         setting(&info),
         format!(
@@ -98,8 +103,15 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
             rounded(tflops),
             megabytes(peak_bytes as u64)
         ),
-        format!("{} a batch, the median of {}", duration(seconds), grouped(repeats)),
+        format!("{} a batch, the median of {}{spread}", duration(seconds), grouped(repeats)),
     ];
+    // The CPU has no second processor to overlap with, and one batch has no next.
+    if engine.card().is_some() && repeats > 1 {
+        let pipelined = task.measure_pipelined(&mut engine, size, repeats)?;
+        record["pipelined_seconds"] = pipelined.into();
+        let speed = rounded(size.tokens() as f64 / pipelined);
+        lines.push(format!("{} and {speed} tokens/s with the next batch built meanwhile", duration(pipelined)));
+    }
 
     // Only a profile shows whether a plan for scoring fuses blocks.
     let launches = if args.profile || task == Task::Score { task.profile(&mut engine, size)? } else { Vec::new() };
@@ -127,65 +139,31 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
     output.result(&with_setting(record, &info), lines.join("\n"))
 }
 
-/// Launches of one kernel in one pass.
-#[derive(Default)]
-struct Group {
-    launches: usize,
-    work: Work,
-    seconds: f64,
+fn show_plan(
+    task: Task,
+    network: &Network,
+    size: Size,
+    options: &Options,
+    mut record: Value,
+    output: &mut Output,
+) -> Result<()> {
+    let batch = Tokens::new(network.vocab_size).batch(size);
+    let Preview { card, tuning, launches, bytes } = preview(network, &batch, task == Task::Train, options)?;
+    let fits = bytes <= card.memory_bytes;
+    let Build { version, commit, .. } = Build::current();
+    let plan = json!({
+        "device_name": card.name, "sm_count": card.sm_count, "kernels": card.kernels, "tuning": tuning,
+        "version": version, "commit": commit,
+        "peak_bytes": bytes, "device_bytes": card.memory_bytes, "fits": fits, "plan": launches,
+    });
+    extend(&mut record, plan);
+
+    let table = profile_table(&launches, None);
+    let [needed, available] = [bytes, card.memory_bytes].map(|bytes| megabytes(bytes as u64));
+    let verdict = if fits { String::new() } else { format!(", which does not fit: the card has {available} MB") };
+    output.result(&record, format!("The plan for {card}\n\n{table}\n{needed} MB of device memory{verdict}"))
 }
 
-impl Group {
-    fn add(&mut self, launch: &KernelTime) {
-        self.launches += 1;
-        self.work += launch.work;
-        self.seconds += launch.seconds;
-    }
-
-    fn row(&self, kernel: &str, pass: &str, total_seconds: Option<f64>) -> Vec<String> {
-        let Work { flops, issued_flops, bytes, issued_bytes } = self.work;
-        let unless_zero = |needed: u64, cell: String| if needed > 0 { cell } else { String::new() };
-        let mut cells = vec![kernel.to_owned(), pass.to_owned(), grouped(self.launches).to_string()];
-        cells.extend([flops, issued_flops].map(|flops| unless_zero(flops, rounded(flops as f64 / 1e9))));
-        cells.push(unless_zero(flops, ratio(issued_flops as f64 / flops as f64)));
-        cells.extend([bytes, issued_bytes].map(|bytes| unless_zero(bytes, megabytes(bytes))));
-        if let Some(total) = total_seconds {
-            cells.extend([
-                duration(self.seconds),
-                format!("{:.1}%", 100.0 * self.seconds / total),
-                unless_zero(flops, rounded(flops as f64 / self.seconds / 1e12)),
-                unless_zero(bytes, rounded(bytes as f64 / self.seconds / 1e9)),
-            ]);
-        }
-        cells
-    }
-}
-
-/// With times, the slowest kernel comes first; without, they are in the order of their first launch.
-fn profile_table(launches: &[KernelTime], total_seconds: Option<f64>) -> Table {
-    let (mut groups, mut total) = (Vec::<((&str, Pass), Group)>::new(), Group::default());
-    for launch in launches {
-        let key = (launch.kernel.as_str(), launch.pass);
-        let index = groups.iter().position(|group| group.0 == key).unwrap_or_else(|| {
-            groups.push((key, Group::default()));
-            groups.len() - 1
-        });
-        groups[index].1.add(launch);
-        total.add(launch);
-    }
-    groups.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
-    let mut headings = vec!["kernel", "pass", "launches", "GFLOP needed", "issued", "ratio", "MB needed", "issued"];
-    if total_seconds.is_some() {
-        headings.extend(["time", "share", "TFLOP/s", "GB/s"]);
-    }
-    let mut table = Table::new(&headings);
-    for ((kernel, pass), group) in groups {
-        table.push(group.row(kernel, &pass.to_string(), total_seconds));
-    }
-    table.push(total.row("all", "", total_seconds));
-    table
-}
-
-fn megabytes(bytes: u64) -> String {
-    rounded(bytes as f64 / 1e6)
+fn extend(record: &mut Value, more: Value) {
+    more.as_object().into_iter().flatten().for_each(|(key, value)| record[key] = value.clone());
 }

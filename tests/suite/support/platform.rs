@@ -35,6 +35,11 @@ impl Platform {
         Ok(Platform { variants, automatic })
     }
 
+    /// Whether these are Hopper's own kernels.
+    pub fn is_hopper(&self) -> bool {
+        self.variants.iter().any(|setup| setup.0.variant.as_ref().is_some_and(|name| name.starts_with("sm90")))
+    }
+
     /// What most cases run on. A CPU's variants share no kernel, so each gets every case; a GPU's differ only in their
     /// tiles, and are too slow on a simulator for that.
     pub fn usual(&self) -> &[Setup] {
@@ -56,9 +61,10 @@ impl Setup {
 
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Options { variant, precision, fuse_blocks, threads, .. } = &self.0;
+        let Options { variant, precision, fuse_blocks, branches, threads, .. } = &self.0;
         write!(f, "{} in {precision:?}", variant.as_deref().unwrap_or("automatic kernels"))?;
         fuse_blocks.map_or(Ok(()), |fused| write!(f, ", fuse_blocks = {fused}"))?;
+        branches.map_or(Ok(()), |forks| write!(f, ", branches = {forks}"))?;
         threads.map_or(Ok(()), |threads| write!(f, ", {threads} threads"))
     }
 }

@@ -1,7 +1,7 @@
 //! A design with numbers in it, and its comparison with the oracle.
 
 use gcnn::data::Batch;
-use gcnn::{Array, Engine, Step};
+use gcnn::{Array, Device, Engine, Step};
 
 use super::compare::{assert_logprobs, assert_tensors};
 use super::{Design, Random, Sequence, Setup, Tensors, batch, step_with_dropout, widen};
@@ -21,6 +21,13 @@ impl Specimen {
         let mut engine = Engine::new(self.design.network().unwrap(), &setup.0).unwrap();
         write_parameters(&mut engine, &self.parameters);
         engine
+    }
+
+    /// How many of the kernels that score `sequences`, or learn from them, have `part` in their names.
+    pub fn count_kernels(&self, setup: &Setup, sequences: &[Sequence], learns: bool, part: &str) -> usize {
+        let mut engine = Engine::new(self.design.network().unwrap(), &setup.0).unwrap();
+        let kernels = engine.kernels(&batch(sequences), learns.then(|| step_with_dropout(0.1)).as_ref()).unwrap();
+        kernels.iter().filter(|kernel| kernel.contains(part)).count()
     }
 
     /// Random sequences of these lengths, over the whole vocabulary.
@@ -51,6 +58,9 @@ impl Specimen {
         let expect = |sequences: &Vec<Sequence>| (self.logprobs(sequences), self.gradients(sequences, &step, 0).1);
         let expected: Vec<_> = batches.iter().map(expect).collect();
         for setup in setups {
+            if let Some(tile) = setup.0.variant.as_ref().filter(|_| setup.0.device != Device::Cpu) {
+                assert!(self.count_kernels(setup, &batches[0], true, tile) > 0, "{setup} is not used");
+            }
             let (mut engine, tolerance) = (self.engine(setup), setup.tolerance());
             for (index, (sequences, (logprobs, gradients))) in batches.iter().zip(&expected).enumerate() {
                 let (what, batch) = (format!("{setup}, batch {index}"), batch(sequences));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Owned, Stream, failure};
+use super::{Owned, Stream, check};
 use crate::error::Result;
 
 pub type Event = Owned<sys::CUevent>;
@@ -14,8 +14,10 @@ impl Stream {
     pub fn event(self: &Arc<Self>) -> Result<Event> {
         let mut event = null_mut();
         // SAFETY: the pointer is to a live local.
-        unsafe { driver!(cuEventCreate(&mut event, 0))? };
-        Ok(self.own(event, sys::cuEventDestroy_v2))
+        unsafe {
+            driver!(cuEventCreate(&mut event, 0))?;
+            Ok(self.own(event, function!(cuEventDestroy_v2(_))?))
+        }
     }
 
     /// Later work waits for `event`, as it was last recorded.
@@ -38,9 +40,9 @@ impl Event {
 
     pub fn has_happened(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        match unsafe { sys::cuEventQuery(self.raw) } {
+        match unsafe { function!(cuEventQuery(_))?(self.raw) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            code => code.result().map(|()| true).map_err(|error| failure("cuEventQuery", error)),
+            code => check("cuEventQuery", code).map(|()| true),
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::{Owned, Stream, failure};
+use super::{Owned, Stream, check};
 use crate::backend::cuda::abi::Geometry;
 use crate::error::Result;
 
@@ -23,24 +23,41 @@ pub struct Function {
 // SAFETY: as for `Stream`.
 unsafe impl Send for Function {}
 
+/// The blocks of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub blocks: usize,
+    /// How many consecutive blocks share their shared memory. It divides `blocks`.
+    pub cluster: usize,
+}
+
+impl From<usize> for Grid {
+    fn from(blocks: usize) -> Grid {
+        Grid { blocks: blocks.max(1), cluster: 1 }
+    }
+}
+
 impl Stream {
     /// `fatbin` is nvcc's output, aligned to 8 bytes.
     pub fn load(self: &Arc<Self>, fatbin: &'static [u8]) -> Result<Module> {
         let mut module = null_mut();
         // SAFETY: a fatbin states its own length.
-        unsafe { driver!(cuModuleLoadData(&mut module, fatbin.as_ptr().cast()))? };
-        Ok(self.own(module, sys::cuModuleUnload))
+        unsafe {
+            driver!(cuModuleLoadData(&mut module, fatbin.as_ptr().cast()))?;
+            Ok(self.own(module, function!(cuModuleUnload(_))?))
+        }
     }
 
     /// The function is valid for as long as `module` is.
     pub fn function(&self, module: &Module, name: &str) -> Result<Function> {
         use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as SHARED_LIMIT;
         let symbol = |suffix| CString::new(format!("{name}{suffix}")).expect("kernel names have no NUL");
+        let [kernel_name, geometry_name] = ["", "_geometry"].map(symbol);
         let (mut raw, mut address, mut bytes) = (null_mut(), 0, 0);
         // SAFETY: the names end in NUL, and each other pointer is to a live local.
         unsafe {
-            driver!(cuModuleGetFunction(&mut raw, module.raw, symbol("").as_ptr()))?;
-            driver!(cuModuleGetGlobal_v2(&mut address, &mut bytes, module.raw, symbol("_geometry").as_ptr()))?;
+            driver!(cuModuleGetFunction(&mut raw, module.raw, kernel_name.as_ptr()))?;
+            driver!(cuModuleGetGlobal_v2(&mut address, &mut bytes, module.raw, geometry_name.as_ptr()))?;
             let geometry = self.download::<Geometry>(address, 1)?[0];
             driver!(cuFuncSetAttribute(raw, SHARED_LIMIT, geometry.shared_bytes))?;
             Ok(Function { raw, geometry })
@@ -54,17 +71,23 @@ impl Stream {
     pub unsafe fn launch(
         &self,
         function: Function,
-        blocks: usize,
+        grid: Grid,
         arguments: &mut [*mut c_void],
         dependent: bool,
     ) -> Result<()> {
-        let mut overlap = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
+        use sys::{CUlaunchAttributeID as Id, CUlaunchAttributeValue as Value};
+        let mut attributes = Vec::new();
+        let mut add = |id, value| attributes.push(sys::CUlaunchAttribute { id, pad: [0; 4], value });
+        if dependent {
+            let allowed = Value { programmaticStreamSerializationAllowed: 1 };
+            add(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, allowed);
+        }
+        if grid.cluster > 1 {
+            let size = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: grid.cluster as u32, y: 1, z: 1 };
+            add(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, Value { clusterDim: size });
+        }
         let config = sys::CUlaunchConfig {
-            gridDimX: blocks as u32,
+            gridDimX: grid.blocks as u32,
             gridDimY: 1,
             gridDimZ: 1,
             blockDimX: function.geometry.threads as u32,
@@ -72,8 +95,8 @@ impl Stream {
             blockDimZ: 1,
             sharedMemBytes: function.geometry.shared_bytes as u32,
             hStream: self.raw,
-            attrs: &mut overlap,
-            numAttrs: dependent.into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
         unsafe { driver!(cuLaunchKernelEx(&config, function.raw, arguments.as_mut_ptr(), null_mut())) }
@@ -87,12 +110,14 @@ impl Stream {
             // Other threads may allocate meanwhile, for engines of their own.
             driver!(cuStreamBeginCapture_v2(self.raw, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
             let enqueued = enqueue();
-            let captured =
-                driver!(cuStreamEndCapture(self.raw, &mut graph)).map(|()| self.own(graph, sys::cuGraphDestroy));
+            let ended = driver!(cuStreamEndCapture(self.raw, &mut graph));
+            let captured = ended.and_then(|()| Ok(self.own(graph, function!(cuGraphDestroy(_))?)));
             let captured = enqueued.and(captured)?;
-            driver!(cuGraphInstantiateWithFlags(&mut executable, captured.raw, 0))?;
+            // Without this flag a graph forgets the priorities of the streams that it was captured from.
+            let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
+            driver!(cuGraphInstantiateWithFlags(&mut executable, captured.raw, flags.0 as u64))?;
+            Ok(self.own(executable, function!(cuGraphExecDestroy(_))?))
         }
-        Ok(self.own(executable, sys::cuGraphExecDestroy))
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {

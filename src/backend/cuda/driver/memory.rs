@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Owned, Stream, failure};
+use super::{Owned, Stream, check};
 use crate::backend::cuda::abi::Address;
 use crate::error::{Error, Result};
 
@@ -35,18 +35,19 @@ impl Stream {
     pub fn allocate(self: &Arc<Self>, bytes: usize, purpose: &str) -> Result<Memory> {
         let (mut address, mut free, mut total) = (0, 0, 0);
         // SAFETY: each pointer is to a live local.
-        unsafe {
-            match sys::cuMemAlloc_v2(&mut address, bytes.max(1)) {
+        let destroy = unsafe {
+            match function!(cuMemAlloc_v2(_, _))?(&mut address, bytes.max(1)) {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => driver!(cuMemGetInfo_v2(&mut free, &mut total))?,
-                code => code.result().map_err(|error| failure("cuMemAlloc", error))?,
+                code => check("cuMemAlloc", code)?,
             }
-        }
+            function!(cuMemFree_v2(_))?
+        };
         if address == 0 {
             let [needed, free, total] = [bytes, free, total].map(|bytes| bytes.div_ceil(1_000_000));
             let problem = format!("the GPU is out of memory: it has {free} of {total} MB free, and needs {needed} MB");
             return Err(Error::Device(format!("{problem} for {purpose}")));
         }
-        Ok(Memory { allocation: self.own(address, sys::cuMemFree_v2), bytes })
+        Ok(Memory { allocation: self.own(address, destroy), bytes })
     }
 
     pub fn allocate_zeros(self: &Arc<Self>, bytes: usize, purpose: &str) -> Result<Memory> {
@@ -62,8 +63,8 @@ impl Stream {
         unsafe {
             driver!(cuMemHostAlloc(&mut pointer, bytes.max(1), 0))?;
             pointer.write_bytes(0, bytes);
+            Ok(Pinned { allocation: self.own(pointer, function!(cuMemFreeHost(_))?), bytes })
         }
-        Ok(Pinned { allocation: self.own(pointer, sys::cuMemFreeHost), bytes })
     }
 
     /// Copies after all earlier work, and waits.

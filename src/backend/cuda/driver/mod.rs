@@ -3,35 +3,46 @@
 //! It sits on cudarc's raw bindings because plans address one arena by offset, launch with attributes and pass tensor
 //! maps, none of which cudarc's typed slices and launch builder can express.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
+use std::ffi::{CStr, c_void};
+use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use cudarc::driver::{CudaContext, DriverError};
+use cudarc::driver::sys::{self, CUresult};
 
 use crate::error::{Error, Result};
 
-/// Calls the driver, and turns a failure into an error that names the call.
-macro_rules! driver {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        sys::$function($($argument),*).result().map_err(|error| failure(stringify!($function), error))
-    };
-}
-
+#[macro_use]
+mod library;
+mod context;
 mod event;
 mod launch;
 mod memory;
 mod tensor_map;
 
+use context::Context;
 pub use event::Event;
-pub use launch::{Function, Graph, Module};
+pub use launch::{Function, Graph, Grid, Module};
 pub use memory::{Memory, Pinned};
-pub use tensor_map::{Tiling, tensor_map};
+pub use tensor_map::{Boxes, tensor_map};
 
-fn failure(call: &str, error: DriverError) -> Error {
-    let text = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
-    Error::Device(format!("the CUDA driver failed in {call}: {text} ({:?})", error.0))
+/// Turns the result of the driver's function `call` into ours.
+fn check(call: &str, code: CUresult) -> Result<()> {
+    if code == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    if code == CUresult::CUDA_ERROR_STUB_LIBRARY {
+        let advice = "take the folder `stubs` off the library path";
+        return Err(Error::Device(format!(
+            "the CUDA toolkit's stub was loaded in place of the NVIDIA driver: {advice}"
+        )));
+    }
+    let mut text = null();
+    // SAFETY: the driver sets the pointer to a static text, or leaves it null.
+    let text = unsafe {
+        function!(cuGetErrorString(_, _))?(code, &mut text);
+        if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
+    };
+    Err(Error::Device(format!("the CUDA driver failed in {call}: {text} ({code:?})")))
 }
 
 /// The calls below need this; as 1000 · major + 10 · minor.
@@ -40,11 +51,8 @@ const OLDEST_DRIVER: i32 = 12_000;
 /// The CUDA version that the driver supports, and how many devices it has.
 pub fn probe() -> Result<(i32, usize)> {
     let (mut version, mut count) = (0, 0);
-    // SAFETY: the library is known to be present before any call, and each pointer is to a live local.
+    // SAFETY: each pointer is to a live local.
     unsafe {
-        if !sys::is_culib_present() {
-            return Err(Error::Device("no NVIDIA driver was found (libcuda cannot be loaded)".into()));
-        }
         driver!(cuDriverGetVersion(&mut version))?;
         if version < OLDEST_DRIVER {
             let supported = version_text(version);
@@ -62,7 +70,7 @@ pub fn version_text(version: i32) -> String {
 
 /// A stream on a device's primary context. All of an engine's work goes through it, in order.
 pub struct Stream {
-    context: Arc<CudaContext>,
+    pub context: Arc<Context>,
     raw: sys::CUstream,
 }
 
@@ -71,10 +79,12 @@ unsafe impl Send for Stream {}
 // SAFETY: as above; the driver locks internally.
 unsafe impl Sync for Stream {}
 
+type Destroy<T> = unsafe extern "C" fn(T) -> CUresult;
+
 /// A driver object that is destroyed when dropped.
 pub struct Owned<T: Copy> {
     raw: T,
-    destroy: unsafe fn(T) -> CUresult,
+    destroy: Destroy<T>,
     stream: Arc<Stream>,
 }
 
@@ -84,9 +94,10 @@ unsafe impl<T: Copy> Send for Owned<T> {}
 impl Stream {
     /// Call [`probe`] first.
     pub fn open(index: usize) -> Result<Arc<Stream>> {
-        let context = CudaContext::new(index).map_err(|error| failure("cuDevicePrimaryCtxRetain", error))?;
+        let context = Context::of(index)?;
+        context.bind()?;
         let mut raw = null_mut();
-        // SAFETY: `CudaContext::new` has bound the context.
+        // SAFETY: the pointer is to a live local.
         unsafe { driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
         Ok(Arc::new(Stream { context, raw }))
     }
@@ -106,24 +117,7 @@ impl Stream {
 
     /// Must come first on any thread that uses the stream or what it owns.
     pub fn bind(&self) -> Result<()> {
-        self.context.bind_to_thread().map_err(|error| failure("cuCtxSetCurrent", error))
-    }
-
-    pub fn device_name(&self) -> Result<String> {
-        self.context.name().map_err(|error| failure("cuDeviceGetName", error))
-    }
-
-    pub fn capability(&self) -> Result<(i32, i32)> {
-        let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        Ok((major, self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?))
-    }
-
-    pub fn sm_count(&self) -> Result<usize> {
-        Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize)
-    }
-
-    fn attribute(&self, attribute: Attribute) -> Result<i32> {
-        self.context.attribute(attribute).map_err(|error| failure("cuDeviceGetAttribute", error))
+        self.context.bind()
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -131,7 +125,7 @@ impl Stream {
         unsafe { driver!(cuStreamSynchronize(self.raw)) }
     }
 
-    fn own<T: Copy>(self: &Arc<Self>, raw: T, destroy: unsafe fn(T) -> CUresult) -> Owned<T> {
+    fn own<T: Copy>(self: &Arc<Self>, raw: T, destroy: Destroy<T>) -> Owned<T> {
         Owned { raw, destroy, stream: self.clone() }
     }
 
@@ -148,10 +142,11 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if self.bind().is_ok() {
-            // SAFETY: everything that uses the stream holds it, so nothing does any more.
-            unsafe { sys::cuStreamDestroy_v2(self.raw) };
+        if self.bind().and_then(|()| self.synchronize()).is_err() {
+            self.context.stop_keeping();
         }
+        // SAFETY: everything that uses the stream holds it, so nothing does any more.
+        let _ = unsafe { driver!(cuStreamDestroy_v2(self.raw)) };
     }
 }
 

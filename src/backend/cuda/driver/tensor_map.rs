@@ -4,27 +4,30 @@ use std::ffi::c_void;
 
 use cudarc::driver::sys;
 
-use super::failure;
+use super::check;
 use crate::backend::cuda::abi::Matrix;
 use crate::error::Result;
 
 /// How TMA moves a matrix.
 #[derive(Clone, Copy, Debug)]
-pub enum Tiling {
-    /// Boxes of 64 × 64 with the 128-byte swizzle: `sm90::load_boxes`.
+pub enum Boxes {
+    /// Boxes of 64 × 64 with the 128-byte swizzle: `sm90::load_box`.
     Load,
     /// The same, half as wide with the 64-byte swizzle.
     NarrowLoad,
+    /// Half as tall, for the rows of a few tokens.
+    ShortLoad,
     /// Fragments of 16 rows × 32 with the 64-byte swizzle: `sm90::TmaStore`.
     Store,
 }
 
 /// A tensor map of `matrix`; all zeros for a null one, which no kernel touches.
-pub fn tensor_map(matrix: &Matrix, tiling: Tiling) -> Result<sys::CUtensorMap> {
-    let (box_size, swizzle) = match tiling {
-        Tiling::Load => ([64, 64], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B),
-        Tiling::NarrowLoad => ([32, 64], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B),
-        Tiling::Store => ([32, 16], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B),
+pub fn tensor_map(matrix: &Matrix, boxes: Boxes) -> Result<sys::CUtensorMap> {
+    let (box_size, swizzle) = match boxes {
+        Boxes::Load => ([64, 64], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B),
+        Boxes::NarrowLoad => ([32, 64], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B),
+        Boxes::ShortLoad => ([64, 32], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B),
+        Boxes::Store => ([32, 16], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B),
     };
     let mut map = sys::CUtensorMap { opaque: [0; 16] };
     if matrix.data != 0 {

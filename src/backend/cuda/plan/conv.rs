@@ -13,7 +13,7 @@ impl Planner<'_> {
     pub(super) fn conv(&mut self, input: Buffer, weights: WeightsId, gate: Gate, keep: Option<Buffer>, emit: &Emit) {
         let input = self.with_history(self.buffers[input], weights);
         let args = ActivateArgs { gate: gate.into(), preactivations: self.optional(keep), ..self.activate(emit) };
-        self.launch(&self.forward(weights, self.batch_rows(), input), Epilogue::Activate(args));
+        self.launch_forward(weights, self.batch_rows(), input, Epilogue::Activate(args));
     }
 
     /// Puts each segment's state where the product will find it, and saves the new one. Returns what to multiply.

@@ -3,6 +3,7 @@
 use super::{EVERY_ROW, Planner, Rows, gradient_into, store_into};
 use crate::backend::cuda::abi::*;
 use crate::backend::cuda::kernels::Epilogue;
+use crate::backend::cuda::tiles::ProductKind;
 use crate::backend::cuda::upload::{Region, TimeMajor};
 use crate::tape::LstmWeights;
 use crate::tape::program::{Backprop, Buffer, Emit};
@@ -29,7 +30,7 @@ impl Planner<'_> {
         self.pointwise_forward(rows, input, self.time_major(|order| order.batch_rows), store_into(saved.input));
         let packed_keys = RowKeys { keys: self.time_major(|order| order.keys), ..EVERY_ROW };
         let args = ActivateArgs { rows: packed_keys, ..store_into(saved.preactivations) };
-        self.launch(&self.forward(weights.input, rows, saved.input), Epilogue::Activate(args));
+        self.launch_forward(weights.input, rows, saved.input, Epilogue::Activate(args));
 
         // The carry kernel copies bytes, so it sees the f32 cells as a bf16 matrix of twice the width.
         let cells = self.scratch_matrix(sequences, 2 * channels);
@@ -52,7 +53,7 @@ impl Planner<'_> {
                 output,
             };
             let state = if time == 0 { initial } else { states[(time - 1) % 2] };
-            self.launch(&self.forward(weights.recurrent, step_rows, state), Epilogue::LstmForward(args));
+            self.launch_forward(weights.recurrent, step_rows, state, Epilogue::LstmForward(args));
         }
 
         if self.has_states() {
@@ -82,13 +83,14 @@ impl Planner<'_> {
                 batch_rows: self.time_major(|order| order.batch_rows),
             };
             let span = step_rows.span + std::mem::offset_of!(LstmStep, backward) as u64;
-            let product = self.dgrad(weights.recurrent, Rows { span, ..step_rows }, saved.preactivations);
+            let step_rows = Rows { span, ..step_rows };
+            let product = self.dgrad(ProductKind::LstmBackward, weights.recurrent, step_rows, saved.preactivations);
             self.launch(&product, Epilogue::LstmBackward(args));
         }
 
         let previous = self.scratch_matrix(rows.capacity, channels);
         self.pointwise_forward(rows, saved.outputs, self.time_major(|order| order.previous_rows), store_into(previous));
-        self.wgrad(weights.recurrent, rows, saved.preactivations, previous);
+        self.launch_wgrad(&self.wgrad(weights.recurrent, rows, saved.preactivations, previous));
         let input_gradient = self.scratch_matrix(rows.capacity, saved.input.columns as usize);
         self.backward_products(weights.input, rows, saved.preactivations, saved.input, gradient_into(input_gradient));
         self.pointwise_backward(input_gradient, self.time_major(|order| order.packed_rows), self.backprop(backprop));

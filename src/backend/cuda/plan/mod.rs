@@ -1,6 +1,7 @@
 //! Turns a program into a list of launches over an arena. It touches no device, so plans can be inspected anywhere.
 
 mod bottleneck;
+mod branches;
 mod conv;
 mod embedding;
 mod lstm;
@@ -19,19 +20,19 @@ pub use update::pack_launch;
 
 use super::abi::{self, ActivateArgs, Address, BackpropArgs, Matrix, RowKeys, padded};
 use super::arena::Arena;
+use super::driver::Grid;
 use super::kernels::{Kernel, Launch};
 use super::layout::{History, Layout, Shape, Task};
 use super::packing::Packing;
 use super::parameters::Addresses;
+use super::parts::Parts;
 use super::states::StateLayout;
-use super::tiles::Target;
-use super::upload::{Count, Parts, Region, Upload};
+use super::target::Target;
+use super::upload::{Count, Region, Upload};
 use crate::backend::profile::{KernelTime, Pass, Work};
+use crate::backend::tuning::LaunchKey;
 use crate::tape::program::{Backprop, Buffer, Emit, Goal, Program, Step};
 use crate::tape::{MAX_TAILS, Network, WeightsId};
-
-/// Up to here kernels are so short that starting each under the one before is worth it.
-const FEW_ROWS: usize = 256;
 
 /// What all of an engine's plans are made from.
 #[derive(Clone, Copy)]
@@ -41,6 +42,8 @@ pub struct Context<'a> {
     pub states: &'a StateLayout,
     pub target: &'a Target,
     pub addresses: Addresses,
+    /// Whether each launch's description is to list the other ways to run it.
+    pub lists_candidates: bool,
 }
 
 pub struct Plan {
@@ -86,6 +89,7 @@ struct Planner<'a> {
     io: PlanIo,
     launches: Vec<Launch>,
     reductions: Reductions,
+    branches: branches::Branches,
     /// Takes the place of the context's target once a reduction has started.
     beside_nccl: &'a Target,
     buffers: Vec<Matrix>,
@@ -119,6 +123,7 @@ pub fn plan(context: Context, layout: &Layout, base: Address) -> Plan {
         io,
         launches,
         reductions,
+        branches: branches::Branches::default(),
         beside_nccl,
         buffers,
         scratch,
@@ -193,13 +198,39 @@ impl Planner<'_> {
         }
     }
 
-    fn push(&mut self, kernel: Kernel, blocks: usize, layer: Option<WeightsId>, pass: Pass, work: Work) {
-        let layer = layer.map_or_else(String::new, |id| self.context.network.weights[id].name.clone());
-        let description = KernelTime { kernel: kernel.name(), layer, pass, work, seconds: 0.0 };
-        let is_short = self.shape.rows <= FEW_ROWS || description.kernel.starts_with("lstm");
-        // The first launch follows a copy, which it must wait for in full.
-        let dependent = self.context.target.dependent_launch && is_short && !self.launches.is_empty();
-        self.launches.push(Launch { kernel, blocks: blocks.max(1), dependent, description });
+    /// Adds a launch to the current branch, and returns its description.
+    fn push(
+        &mut self,
+        kernel: Kernel,
+        grid: impl Into<Grid>,
+        layer: Option<WeightsId>,
+        pass: Pass,
+        work: Work,
+    ) -> &mut KernelTime {
+        let layer = layer.map_or("", |id| &self.context.network.weights[id].name);
+        let waits_for = self.branches.take_dependencies();
+        // The driver documents the overlap only with the kernel in front on the same stream. The first launch follows a
+        // copy instead. Beside NCCL, a kernel that starts early would sit on the SMs that are left to it.
+        let follows_own_kernel = !self.launches.is_empty() && waits_for.is_empty();
+        let description = KernelTime {
+            dependent: self.context.target.dependent_launch && follows_own_kernel && !self.shape.reduces,
+            branch: self.branches.current,
+            ..KernelTime::new(kernel.name(), layer, pass, work)
+        };
+        &mut self.launches.push_mut(Launch { kernel, grid: grid.into(), waits_for, description }).description
+    }
+
+    /// What a tuning table knows a launch by.
+    fn key(&self, kernel: &str, weights: WeightsId, rows: Rows) -> LaunchKey {
+        let weights = &self.context.network.weights[weights];
+        LaunchKey {
+            task: self.shape.task.tuned_as(),
+            kernel: kernel.to_owned(),
+            outputs: weights.outputs(),
+            inputs: weights.inputs,
+            taps: weights.taps,
+            rows: rows.capacity,
+        }
     }
 
     /// The grid of a kernel that loops over `jobs`.

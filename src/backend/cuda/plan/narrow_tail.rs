@@ -1,17 +1,35 @@
-//! Tails that are narrow enough to do without logits; `kernels/narrow_tail.cu` says how.
+//! Tails that are narrow enough to do without logits; `kernels/narrow_tail.cuh` says how.
 
 use super::softmax::ClusterPlan;
 use super::{Planner, traffic};
 use crate::backend::cuda::abi::NarrowTailArgs;
 use crate::backend::cuda::kernels::Kernel;
-use crate::backend::cuda::upload::Parts;
-use crate::backend::profile::{Pass, Work};
+use crate::backend::cuda::parts::{KEPT_ROWS, Parts};
+use crate::backend::cuda::target::{HOPPER_TAIL, PORTABLE_TAIL};
+use crate::backend::profile::{Pass, Variants, Work};
+use crate::backend::tuning::Choice;
 use crate::tensor::Field;
 
 pub(super) const MAX_NARROW_WIDTH: usize = 128;
-const STREAMED_ROWS: usize = 64;
+/// One warp of the portable kernel takes this many rows. It then only has to read the words, and leaves room on its SM
+/// for the other clusters' blocks.
+const FEW_ROWS: usize = 32;
 
-/// As the kernels' launch bounds have it.
+/// One of the three streaming kernels, with its variant.
+struct Streaming {
+    task: &'static str,
+    uses_wgmma: bool,
+    variants: Variants,
+}
+
+impl Streaming {
+    /// The rows of one step.
+    fn streamed_rows(&self) -> usize {
+        if self.uses_wgmma { 128 } else { 64 }
+    }
+}
+
+/// As the portable kernels' launch bounds have it.
 fn blocks_per_sm(width: usize, learns: bool) -> usize {
     match (width, learns) {
         (..=64, false) => 4,
@@ -22,17 +40,27 @@ fn blocks_per_sm(width: usize, learns: bool) -> usize {
 
 impl Planner<'_> {
     pub(super) fn narrow_logits(&mut self, cluster: &mut ClusterPlan) -> NarrowTailArgs {
-        let (weights, learns) = (&self.context.network.weights[cluster.weights], self.shape.task.learns());
-        let (sm_count, columns) = (self.context.target.sm_count, cluster.scores.hidden.columns as usize);
-        let (blocks, steps) = (sm_count * blocks_per_sm(columns, learns), weights.width.div_ceil(STREAMED_ROWS));
-        let parts = Parts::Spread { blocks, steps };
+        let learns = self.shape.task.learns();
+        let entries = self.context.network.weights[cluster.weights].width;
+        let sm_count = self.context.target.sm_count;
+        let columns = cluster.scores.hidden.columns as usize;
+        let streaming = self.choose_streaming(if learns { "expect" } else { "score" }, cluster);
+
+        let steps = entries.div_ceil(streaming.streamed_rows());
+        let tiles = cluster.rows.capacity.div_ceil(KEPT_ROWS);
+        let blocks = if streaming.uses_wgmma { sm_count } else { sm_count * blocks_per_sm(columns, learns) };
+        // Each wave takes memory for its jobs' results, far more in training, so only a tail of many rows gets many.
+        let wave_limit = if learns { 4 } else { 8 };
+        let most_waves = if streaming.uses_wgmma { (tiles / 8).clamp(1, wave_limit) } else { 1 };
+        let parts = Parts::Spread { blocks, steps, most_waves };
         self.set_parts(cluster, parts);
+        let expectation_bytes = if learns { 4 * columns } else { 0 };
         let args = NarrowTailArgs {
             scores: cluster.scores,
             settings: self.settings(),
-            entries: weights.width as i32,
+            entries: entries as i32,
             expectations: if learns {
-                self.scratch_bytes(4 * columns * parts.capacity(cluster.rows.capacity))
+                self.scratch_bytes(expectation_bytes * parts.capacity(cluster.rows.capacity))
             } else {
                 0
             },
@@ -42,49 +70,78 @@ impl Planner<'_> {
             ..NarrowTailArgs::default()
         };
 
-        let (live, products) = (cluster.rows.live, 1 + usize::from(learns));
-        let mut work = self.streaming_work(cluster, [products; 2], live, steps * STREAMED_ROWS);
-        work.issued_bytes += (live * parts.count(live) * if learns { 8 + 4 * columns } else { 8 }) as u64;
-        let tiles = cluster.rows.capacity.div_ceil(Parts::BLOCK_ROWS);
-        let blocks = blocks.clamp(tiles, tiles * steps);
-        let kernel = Kernel::NarrowTail(if learns { "expect" } else { "score" }, args);
-        self.push(kernel, blocks, Some(cluster.weights), Pass::Forward, work);
+        let live = cluster.rows.live;
+        let products = 1 + usize::from(learns);
+        let mut work = self.streaming_work(cluster, &streaming, [products; 2], live, entries);
+        work.issued_bytes += (live * parts.count(live) * (8 + expectation_bytes)) as u64;
+        self.launch_streaming(cluster, streaming, args, blocks.clamp(tiles, tiles * steps), Pass::Forward, work);
         args
     }
 
     pub(super) fn narrow_backward(&mut self, cluster: &ClusterPlan, args: NarrowTailArgs) {
         let ClusterPlan { weights, rows, .. } = *cluster;
-        let (words, columns) = (args.scores.words.rows as usize, args.scores.hidden.columns as usize);
+        let (words, columns) = (args.entries as usize, args.scores.hidden.columns as usize);
         let expectations = 4 * columns * rows.tokens * self.io.parts[cluster.index].count(rows.live);
         let work = traffic(2 * columns * rows.tokens, 2 * columns * rows.live + expectations);
         self.push(Kernel::NarrowTailHidden(args), self.grid(rows.capacity, 64), Some(weights), Pass::Dgrad, work);
 
         // One of its two products computes the probabilities again.
-        let mut work = self.streaming_work(cluster, [1, 2], words, rows.live);
+        let streaming = self.choose_streaming("words", cluster);
+        let mut work = self.streaming_work(cluster, &streaming, [1, 2], words, rows.live);
         work += traffic(4 * self.context.network.weights[weights].len(Field::Matrix), 4 * words * columns);
-        self.push(
-            Kernel::NarrowTail("words", args),
-            words.div_ceil(Parts::BLOCK_ROWS),
-            Some(weights),
-            Pass::Wgrad,
-            work,
-        );
+        self.launch_streaming(cluster, streaming, args, words.div_ceil(KEPT_ROWS), Pass::Wgrad, work);
+    }
+
+    /// Below a width of 96 the exponentials take longer than the products, and `wgmma` would gain nothing.
+    fn choose_streaming(&self, task: &'static str, cluster: &ClusterPlan) -> Streaming {
+        let target = self.context.target;
+        let key = self.key(&format!("softmax_tail_{task}"), cluster.weights, cluster.rows);
+        let has_wgmma = target.hopper && cluster.scores.hidden.columns > 64;
+        let forced = target.forced_tile.map(|tile| tile.is_hopper());
+        let tuned = target.tuned(&key).map(|choice| choice.variant == HOPPER_TAIL);
+        let uses_wgmma = has_wgmma && forced.or(tuned).unwrap_or(cluster.rows.capacity > FEW_ROWS);
+
+        let choice =
+            |wgmma: bool| Choice { variant: if wgmma { HOPPER_TAIL } else { PORTABLE_TAIL }.into(), splits: 1 };
+        let candidates = if has_wgmma { vec![choice(false), choice(true)] } else { vec![choice(false)] };
+        Streaming { task, uses_wgmma, variants: Variants { key, chosen: choice(uses_wgmma), candidates } }
+    }
+
+    fn launch_streaming(
+        &mut self,
+        cluster: &ClusterPlan,
+        Streaming { task, uses_wgmma, variants }: Streaming,
+        args: NarrowTailArgs,
+        most_jobs: usize,
+        pass: Pass,
+        work: Work,
+    ) {
+        let (kernel, blocks) = if uses_wgmma {
+            (Kernel::HopperTail(task, args), self.grid(most_jobs, 1))
+        } else {
+            (Kernel::NarrowTail(task, args), most_jobs)
+        };
+        self.push(kernel, blocks, Some(cluster.weights), pass, work).variants = Some(variants);
     }
 
     fn streaming_work(
         &self,
         cluster: &ClusterPlan,
+        streaming: &Streaming,
         [needed, issued]: [usize; 2],
         kept: usize,
         streamed: usize,
     ) -> Work {
         let (weights, tokens) = (&self.context.network.weights[cluster.weights], cluster.rows.tokens);
         let columns = cluster.scores.hidden.columns as usize;
+        // Only the portable kernel's warps skip their rows of a tile.
+        let kept = kept.next_multiple_of(if streaming.uses_wgmma { KEPT_ROWS } else { FEW_ROWS });
+        let streamed = streamed.next_multiple_of(streaming.streamed_rows());
         Work {
             flops: 2 * (needed * tokens * weights.len(Field::Matrix)) as u64,
             issued_flops: 2 * (issued * kept * streamed * columns.next_power_of_two()) as u64,
             bytes: 2 * ((tokens + weights.width) * weights.inputs) as u64,
-            issued_bytes: 2 * ((kept + kept.div_ceil(Parts::BLOCK_ROWS) * streamed) * columns) as u64,
+            issued_bytes: 2 * ((kept + kept.div_ceil(KEPT_ROWS) * streamed) * columns) as u64,
         }
     }
 }

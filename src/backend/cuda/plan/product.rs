@@ -2,9 +2,13 @@
 
 use super::{Planner, Rows, row_bytes};
 use crate::backend::cuda::abi::{Address, BackpropArgs, Gemm, Matrix, WgradArgs};
+use crate::backend::cuda::cost::{Estimate, Problem};
+use crate::backend::cuda::driver::Grid;
 use crate::backend::cuda::kernels::{Epilogue, Kernel};
-use crate::backend::cuda::tiles::{Form, Problem, Tile};
-use crate::backend::profile::{Pass, Work};
+use crate::backend::cuda::target::Tiling;
+use crate::backend::cuda::tiles::{Form, MainLoop, ProductKind, Tile};
+use crate::backend::profile::{Pass, Variants, Work};
+use crate::backend::tuning::Choice;
 use crate::tape::WeightsId;
 use crate::tensor::Field;
 
@@ -13,15 +17,20 @@ pub(super) struct Product {
     pub tile: &'static Tile,
     pub gemm: Gemm,
     weights: WeightsId,
-    form: Form,
+    kind: ProductKind,
+    learns: bool,
     rows: Rows,
+    /// Whether it shares the SMs with another launch, so that a persistent grid would divide its work unevenly.
+    has_company: bool,
 }
 
-fn problem(form: Form, gemm: &Gemm, rows: usize) -> Problem {
+fn problem(kind: ProductKind, learns: bool, gemm: &Gemm, rows: usize) -> Problem {
     let (columns, taps, width) = (gemm.columns as usize, gemm.taps as usize, gemm.a.columns as usize);
-    match form {
-        Form::Wgrad => Problem { form, rows: width, columns, results: taps, depth: rows, reductions: 1 },
-        _ => Problem { form, rows, columns, results: 1, depth: width, reductions: taps },
+    match kind.form() {
+        Form::Wgrad => Problem { kind, learns, rows: width, columns, results: taps, depth: rows, reductions: 1 },
+        Form::Forward | Form::Dgrad => {
+            Problem { kind, learns, rows, columns, results: 1, depth: width, reductions: taps }
+        }
     }
 }
 
@@ -39,28 +48,39 @@ impl Planner<'_> {
     }
 
     /// `input ∗ weights + bias`. An input as wide as all taps together is a window, and is not shifted.
-    pub(super) fn forward(&self, weights: WeightsId, rows: Rows, input: Matrix) -> Product {
+    pub(super) fn forward(&self, kind: ProductKind, weights: WeightsId, rows: Rows, input: Matrix) -> Product {
         let (placement, b) = (&self.context.packing.placements[weights], self.operand(weights));
         let taps = if input.columns as usize > placement.columns { 1 } else { placement.taps as i32 };
         let bias = self.bias(weights, self.context.addresses.values);
-        self.choose(weights, Form::Forward, rows, Gemm { a: input, b, bias, columns: b.rows, taps, ..Gemm::default() })
+        self.choose(kind, weights, rows, Gemm { a: input, b, bias, columns: b.rows, taps, ..Gemm::default() })
     }
 
-    pub(super) fn dgrad(&self, weights: WeightsId, rows: Rows, gradient: Matrix) -> Product {
-        self.backward(weights, Form::Dgrad, rows, gradient, self.operand(weights))
+    /// Chooses and launches a forward product whose epilogue does not depend on the tile.
+    pub(super) fn launch_forward(&mut self, weights: WeightsId, rows: Rows, input: Matrix, epilogue: Epilogue) {
+        self.launch(&self.forward(epilogue.kind(), weights, rows, input), epilogue);
     }
 
-    pub(super) fn wgrad(&mut self, weights: WeightsId, rows: Rows, gradient: Matrix, input: Matrix) {
+    /// `gradient · weights`
+    pub(super) fn dgrad(&self, kind: ProductKind, weights: WeightsId, rows: Rows, gradient: Matrix) -> Product {
+        self.backward(kind, weights, rows, gradient, self.operand(weights))
+    }
+
+    pub(super) fn wgrad(&self, weights: WeightsId, rows: Rows, gradient: Matrix, input: Matrix) -> Product {
+        self.backward(ProductKind::ConvWgrad, weights, rows, gradient, input)
+    }
+
+    pub(super) fn launch_wgrad(&mut self, product: &Product) {
         let args = WgradArgs {
-            weights: self.matrix_gradient(weights),
-            pitch: self.context.packing.placements[weights].row_len() as i32,
-            bias: self.bias(weights, self.context.addresses.gradients),
+            weights: self.matrix_gradient(product.weights),
+            pitch: self.context.packing.placements[product.weights].row_len() as i32,
+            bias: self.bias(product.weights, self.context.addresses.gradients),
             accumulate: self.accumulates().into(),
         };
-        self.launch(&self.backward(weights, Form::Wgrad, rows, gradient, input), Epilogue::Wgrad(args));
+        self.launch(product, Epilogue::Wgrad(args));
     }
 
-    /// Both gradients of a layer, from that of its pre-activations.
+    /// Both gradients of a layer, from that of its pre-activations. Neither reads what the other writes, so the second
+    /// can fill the SMs that the first one's last wave leaves idle.
     pub(super) fn backward_products(
         &mut self,
         weights: WeightsId,
@@ -69,55 +89,72 @@ impl Planner<'_> {
         input: Matrix,
         backprop: BackpropArgs,
     ) {
-        self.wgrad(weights, rows, gradient, input);
-        self.launch(&self.dgrad(weights, rows, gradient), Epilogue::Backprop(backprop));
+        let wgrad = self.wgrad(weights, rows, gradient, input);
+        let dgrad = self.dgrad(ProductKind::ConvDgrad, weights, rows, gradient);
+        let forks = self.forks(|| wgrad.estimate().gains_from_company(&dgrad.estimate(), self.context.target.sm_count));
+        self.aside(forks, |planner| planner.launch_wgrad(&wgrad));
+        self.launch(&Product { has_company: forks, ..dgrad }, Epilogue::Backprop(backprop));
+        self.join();
     }
 
-    fn backward(&self, weights: WeightsId, form: Form, rows: Rows, a: Matrix, b: Matrix) -> Product {
+    fn backward(&self, kind: ProductKind, weights: WeightsId, rows: Rows, a: Matrix, b: Matrix) -> Product {
         let placement = &self.context.packing.placements[weights];
         let (columns, taps) = (placement.columns as i32, placement.taps as i32);
-        self.choose(weights, form, rows, Gemm { a, b, columns, taps, ..Gemm::default() })
+        self.choose(kind, weights, rows, Gemm { a, b, columns, taps, ..Gemm::default() })
     }
 
-    fn choose(&self, weights: WeightsId, form: Form, rows: Rows, gemm: Gemm) -> Product {
-        let max_rows = problem(form, &gemm, rows.capacity).rows;
-        let (tile, splits) = self.context.target.choose(&problem(form, &gemm, rows.typical), max_rows);
+    fn choose(&self, kind: ProductKind, weights: WeightsId, rows: Rows, gemm: Gemm) -> Product {
+        let learns = self.shape.task.learns();
+        let typical = problem(kind, learns, &gemm, rows.typical);
+        let max_rows = problem(kind, learns, &gemm, rows.capacity).rows;
+        let (tile, splits) = self.context.target.choose(&typical, max_rows, &self.key(kind.stem(), weights, rows));
         let tap_pitch = self.context.packing.placements[weights].tap_pitch as i32;
-        let gemm = Gemm {
-            tokens: rows.span,
-            tap_pitch,
-            splits: splits as i32,
-            tickets: self.context.addresses.tickets,
-            ..gemm
-        };
-        Product { tile, gemm, weights, form, rows }
+        let gemm = Gemm { tokens: rows.span, tap_pitch, splits: splits as i32, ..gemm };
+        Product { tile, gemm, weights, kind, learns, rows, has_company: false }
     }
 
     pub(super) fn launch(&mut self, product: &Product, epilogue: Epilogue) {
-        let Product { tile, gemm, weights, form, rows } = *product;
-        assert_eq!(form, epilogue.form());
-        let jobs = problem(form, &gemm, rows.capacity).tiles(tile) * gemm.splits as usize;
-        let partials = if gemm.splits > 1 { self.arena.take(jobs * product.partial_bytes()) } else { 0 };
-        let pass = match form {
+        let Product { tile, gemm, weights, kind, rows, .. } = *product;
+        assert_eq!(kind, epilogue.kind());
+        let jobs = product.problem(rows.capacity).tiles(tile) * gemm.splits as usize;
+        let partial_bytes = jobs * product.partial_bytes();
+        let partials = if partial_bytes > 0 { self.arena.take(partial_bytes) } else { 0 };
+        let kernel = Kernel::Product(tile, Gemm { partials, tickets: self.tickets(), ..gemm }, epilogue);
+        let pass = match kind.form() {
             Form::Forward => Pass::Forward,
             Form::Dgrad => Pass::Dgrad,
             Form::Wgrad => Pass::Wgrad,
         };
-        // Only Hopper's grid is persistent.
-        let (blocks, work) =
-            (if tile.hopper { self.grid(jobs, 1) } else { jobs }, self.product_work(product, &epilogue));
-        self.push(Kernel::Product(tile, Gemm { partials, ..gemm }, epilogue), blocks, Some(weights), pass, work);
+        let grid = product.grid(jobs, self.context.target.sm_count);
+        let work = self.product_work(product, &epilogue);
+        let variants = self.variants(product);
+        self.push(kernel, grid, Some(weights), pass, work).variants = Some(variants);
         if partials != 0 {
-            self.arena.release(partials);
+            self.release(partials);
         }
     }
 
+    fn variants(&self, product: &Product) -> Variants {
+        let Product { tile, gemm, weights, kind, rows, .. } = *product;
+        let choice = |(tile, splits): Tiling| Choice { variant: tile.name.to_owned(), splits };
+        let mut candidates = Vec::new();
+        if self.context.lists_candidates {
+            let max_rows = product.problem(rows.capacity).rows;
+            let tilings = self.context.target.candidates(&product.problem(rows.typical), max_rows);
+            candidates.extend(tilings.into_iter().map(choice));
+        }
+        Variants { key: self.key(kind.stem(), weights, rows), chosen: choice((tile, gemm.splits as usize)), candidates }
+    }
+
     fn product_work(&self, product: &Product, epilogue: &Epilogue) -> Work {
-        let Product { tile, ref gemm, form, rows, .. } = *product;
+        let Product { tile, ref gemm, rows, .. } = *product;
+        let form = product.kind.form();
         let weights = &self.context.network.weights[product.weights];
         let (outputs, inputs, matrix) = (weights.outputs(), weights.inputs, weights.len(Field::Matrix));
-        let issued = problem(form, gemm, rows.live);
+        let issued = product.problem(rows.live);
         let (tiles, steps) = (issued.tiles(tile), issued.steps(tile));
+        let row_tiles = issued.rows.div_ceil(tile.rows);
+        let columns = tile.issued_columns(issued.columns) * issued.results;
 
         let result_row_bytes = match epilogue {
             Epilogue::Activate(args) => args.row_bytes(),
@@ -136,19 +173,21 @@ impl Planner<'_> {
             Form::Dgrad => 2 * (rows.tokens * outputs + matrix) + result_bytes(rows.tokens, inputs),
             Form::Wgrad => 2 * rows.tokens * (inputs + outputs) + 4 * matrix,
         };
-        let loads = tiles * steps * 2 * (tile.rows + tile.columns) * tile.depth;
+        let loads = 2 * (tiles * tile.rows + row_tiles * columns) * steps * tile.depth;
         let stores = match form {
             Form::Wgrad => 4 * issued.rows * issued.columns * issued.results,
             _ => rows.live * result_row_bytes,
         };
-        let partials = if gemm.splits > 1 { 2 * tiles * gemm.splits as usize * product.partial_bytes() } else { 0 };
+        let partials = 2 * tiles * gemm.splits as usize * product.partial_bytes();
 
-        // Hopper's loop skips the empty half of a stage.
-        let depth = if tile.hopper { issued.depth * issued.reductions } else { steps * tile.depth };
-        let bias_area = if form == Form::Wgrad { issued.rows.next_multiple_of(tile.rows) * 8 } else { 0 };
+        // Hopper's persistent loop skips the empty half of a stage.
+        let depth = if tile.is_persistent() { issued.depth * issued.reductions } else { steps * tile.depth };
+        let bias_columns = if form == Form::Wgrad { 8 } else { 0 };
+        // A wgmma takes 64 rows, however few the tile has.
+        let tile_rows = if tile.is_hopper() { tile.rows.max(64) } else { tile.rows };
         Work {
             flops: 2 * (rows.tokens * matrix) as u64,
-            issued_flops: 2 * ((tiles * tile.rows * tile.columns + bias_area) * depth) as u64,
+            issued_flops: 2 * (row_tiles * tile_rows * (columns + bias_columns) * depth) as u64,
             bytes: if rows.tokens == 0 && form != Form::Wgrad { 0 } else { bytes as u64 },
             issued_bytes: (loads + stores + partials) as u64,
         }
@@ -156,9 +195,32 @@ impl Planner<'_> {
 }
 
 impl Product {
-    /// One block's accumulators. In a weight gradient each strip has eight more columns, for the bias.
+    fn problem(&self, rows: usize) -> Problem {
+        problem(self.kind, self.learns, &self.gemm, rows)
+    }
+
+    fn estimate(&self) -> Estimate {
+        self.problem(self.rows.typical).estimate(self.tile, self.gemm.splits as usize)
+    }
+
+    fn grid(&self, jobs: usize, sm_count: usize) -> Grid {
+        if self.tile.main_loop == MainLoop::FewTokens {
+            return Grid { blocks: jobs, cluster: self.gemm.splits as usize };
+        }
+        let cluster = self.tile.blocks();
+        let loops = self.tile.is_persistent() && !self.has_company;
+        let clusters = if loops { jobs.min(sm_count / cluster) } else { jobs };
+        Grid { blocks: clusters.max(1) * cluster, cluster }
+    }
+
+    /// The accumulators that one job leaves in global memory for its tile's other splits. In a weight gradient each
+    /// strip has eight more columns, for the bias.
     fn partial_bytes(&self) -> usize {
-        let bias_columns = if self.form == Form::Wgrad { 8 * self.tile.columns / self.tile.strip_columns } else { 0 };
+        if self.gemm.splits == 1 || self.tile.main_loop == MainLoop::FewTokens {
+            return 0;
+        }
+        let strips_across = self.tile.columns / self.tile.strip_columns();
+        let bias_columns = if self.kind.form() == Form::Wgrad { 8 * strips_across } else { 0 };
         4 * self.tile.rows * (self.tile.columns + bias_columns)
     }
 }

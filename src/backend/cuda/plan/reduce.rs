@@ -6,7 +6,7 @@
 use super::Planner;
 use crate::backend::cuda::abi::{Address, Report};
 use crate::backend::cuda::nccl::Operation;
-use crate::backend::cuda::tiles::Target;
+use crate::backend::cuda::target::Target;
 use crate::tape::program::Step;
 use crate::tape::{Network, WeightsId};
 
@@ -88,6 +88,7 @@ impl Planner<'_> {
 mod tests {
     use super::*;
     use crate::backend::cuda::blocks::Blocks;
+    use crate::backend::cuda::kernels::Launch;
     use crate::backend::cuda::layout::{Layout, Shape, Task};
     use crate::backend::cuda::plan_without_device;
     use crate::backend::profile::Pass;
@@ -96,15 +97,18 @@ mod tests {
 
     #[test]
     fn buckets_cover_each_gradient_once_after_it_is_written_whatever_the_batch() {
+        let target = Target::h100();
         for preset in PRESETS {
             let network = preset.config().network(preset.benchmark.vocab_size).unwrap();
             let [few, many] = [1, 2048].map(|tokens| {
                 let mut batch = Batch::new();
                 (0..tokens).for_each(|_| batch.push(&[2; 16], &[5; 16]).unwrap());
                 let task = Task::Learn { dropout: true, accumulate: false, update: true };
-                let mut layout = Layout::new(&network, &Blocks::new(&network, &Target::H100), &batch, task, false);
+                let mut layout = Layout::new(&network, &target, &Blocks::new(&network, &target), &batch, task, false);
                 layout.shape = Shape { reduces: true, ..layout.shape };
-                let (plan, packing) = plan_without_device(&network, &Target::H100, &layout);
+                let (plan, packing) = plan_without_device(&network, &target, &layout);
+                let is_in_line = |launch: &Launch| !launch.description.dependent && launch.description.branch == 0;
+                assert!(plan.launches.iter().all(is_in_line), "NCCL's SMs must stay free");
 
                 let (mut end, mut counts) = (packing.values, Vec::new());
                 for bucket in plan.reductions.arrays.iter().filter(|array| array.operation == Operation::SumF32) {

@@ -5,10 +5,15 @@ use super::{Planner, Rows, gradient_into, row_bytes, store_into, traffic};
 use crate::backend::cuda::abi::*;
 use crate::backend::cuda::kernels::{Epilogue, Kernel};
 use crate::backend::cuda::layout::Task;
-use crate::backend::cuda::upload::{Count, Parts};
+use crate::backend::cuda::parts::Parts;
+use crate::backend::cuda::tiles::ProductKind;
+use crate::backend::cuda::upload::Count;
 use crate::backend::profile::Pass;
 use crate::tape::WeightsId;
 use crate::tape::program::{Backprop, Buffer};
+
+/// Up to here no cluster fills the GPU with work, so the head and the tails run side by side.
+const FEW_ROWS: usize = 256;
 
 /// The head or a tail: `hidden` times the word vectors in `weights`.
 #[derive(Clone, Copy)]
@@ -43,21 +48,16 @@ impl Planner<'_> {
             let rows = Rows { span: self.span(Count::Slots), capacity: slots, typical: slots, live: slots, tokens };
             self.pointwise_forward(rows, input, self.uploaded(|upload| upload.slot_rows, 0), store_into(gathered));
         }
-        let mut head = self.head(softmax.head, input);
-        let head_kept = self.logits(&mut head, 0);
+        let forks = self.forks(|| self.shape.rows <= FEW_ROWS);
         let mut tails = Vec::new();
-        for (index, tail) in softmax.tails.iter().enumerate() {
+        for index in 0..softmax.tails.len() {
             if self.shape.tail_rows[index] > 0 {
-                let mut cluster = self.tail(index, gathered);
-                let is_narrow = self.context.network.weights[tail.words].inputs <= MAX_NARROW_WIDTH;
-                let kept = if is_narrow {
-                    Kept::Narrow(self.narrow_logits(&mut cluster))
-                } else {
-                    self.logits(&mut cluster, 0)
-                };
-                tails.push((cluster, kept));
+                tails.push(self.aside(forks, |planner| planner.tail_logits(index, gathered)));
             }
         }
+        let mut head = self.head(softmax.head, input);
+        let head_kept = self.logits(&mut head, 0);
+        self.join();
         let clusters: Vec<ClusterPlan> = [head].into_iter().chain(tails.iter().map(|(cluster, _)| *cluster)).collect();
         let Some(backprop) = backprop else { return self.merge(&clusters, self.io.result) };
 
@@ -129,9 +129,17 @@ impl Planner<'_> {
         cluster
     }
 
+    fn tail_logits(&mut self, index: usize, gathered: Matrix) -> (ClusterPlan, Kept) {
+        let mut cluster = self.tail(index, gathered);
+        let is_narrow = self.context.network.weights[cluster.weights].inputs <= MAX_NARROW_WIDTH;
+        let kept =
+            if is_narrow { Kept::Narrow(self.narrow_logits(&mut cluster)) } else { self.logits(&mut cluster, 0) };
+        (cluster, kept)
+    }
+
     fn project(&mut self, projection: WeightsId, rows: Rows, input: Matrix) -> Matrix {
         let hidden = self.scratch_matrix(rows.capacity, self.context.network.weights[projection].width);
-        self.launch(&self.forward(projection, rows, input), Epilogue::Activate(store_into(hidden)));
+        self.launch_forward(projection, rows, input, Epilogue::Activate(store_into(hidden)));
         hidden
     }
 
@@ -161,8 +169,8 @@ impl Planner<'_> {
 
     /// Also writes the f32 logits to `logits`, unless that is null.
     fn logits(&mut self, cluster: &mut ClusterPlan, logits: Address) -> Kept {
-        let product = self.forward(cluster.weights, cluster.rows, cluster.scores.hidden);
-        let (columns, part_columns) = (product.gemm.columns as usize, product.tile.strip_columns);
+        let product = self.forward(ProductKind::SoftmaxLogits, cluster.weights, cluster.rows, cluster.scores.hidden);
+        let (columns, part_columns) = (product.gemm.columns as usize, product.tile.strip_columns());
         let part_count = columns.div_ceil(part_columns);
         self.set_parts(cluster, Parts::Fixed(part_count));
         cluster.scores.target_logits = self.scratch_bytes(4 * cluster.rows.capacity);

@@ -16,14 +16,8 @@ fn store_args(packing: &Packing, addresses: Addresses) -> UpdateArgs {
 
 pub fn pack_launch(packing: &Packing, addresses: Addresses) -> Launch {
     let kernel = Kernel::Update("pack", store_args(packing, addresses));
-    let description = KernelTime {
-        kernel: kernel.name(),
-        layer: String::new(),
-        pass: Pass::Update,
-        work: Work::default(),
-        seconds: 0.0,
-    };
-    Launch { kernel, blocks: packing.slabs.len(), dependent: false, description }
+    let description = KernelTime::new(kernel.name(), "", Pass::Update, Work::default());
+    Launch { kernel, grid: packing.slabs.len().into(), waits_for: Vec::new(), description }
 }
 
 impl Planner<'_> {

@@ -1,0 +1,54 @@
+//! The plan that a card would be given, without running it.
+
+use super::blocks::Blocks;
+use super::layout::{Layout, Task};
+use super::target::{Target, h100};
+use super::{Gpu, parameters, plan_without_device};
+use crate::backend::profile::KernelTime;
+use crate::backend::tuning::{Card, Tuning};
+use crate::backend::{Device, Kernels, Options, Precision};
+use crate::data::Batch;
+use crate::error::{Error, Result, ensure};
+use crate::tape::Network;
+
+pub(crate) struct Preview {
+    pub card: Card,
+    /// The hash of the table that it follows.
+    pub tuning: Option<String>,
+    pub launches: Vec<KernelTime>,
+    /// The device memory that the parameters and the plan take.
+    pub bytes: usize,
+}
+
+/// The plan for scoring `batch`, or for a training step with dropout. It is for the GPU that `options` name. With
+/// `Device::Auto` it needs no GPU, and is for the tuning table's card or else for an H100.
+pub(crate) fn preview(network: &Network, batch: &Batch, learns: bool, options: &Options) -> Result<Preview> {
+    let (card, target) = card_and_target(options)?;
+    let task = if learns { Task::Learn { dropout: true, accumulate: false, update: true } } else { Task::Score };
+    let layout = Layout::new(network, &target, &Blocks::new(network, &target), batch, task, false);
+    let (plan, packing) = plan_without_device(network, &target, &layout);
+    let training = if learns { parameters::training_bytes(&packing) } else { [0; _] };
+    Ok(Preview {
+        card,
+        tuning: target.tuning.map(|table| table.hash()),
+        bytes: plan.arena_bytes + parameters::scoring_bytes(&packing).iter().chain(&training).sum::<usize>(),
+        launches: plan.launches.into_iter().map(|launch| launch.description).collect(),
+    })
+}
+
+fn card_and_target(options: &Options) -> Result<(Card, Target)> {
+    ensure!(options.precision != Precision::F32, "a plan is a GPU's, which computes in bf16 and not in f32");
+    match options.device {
+        Device::Cpu => Err(Error::Invalid("a plan is a GPU's, and the cpu has none: profile it instead".into())),
+        Device::Cuda(index) => Gpu::open(index, options).map(|gpu| (gpu.card, gpu.target)),
+        Device::Auto => {
+            let tuned_card = options.tuning.as_deref().map(Tuning::open).transpose()?.map(|table| table.card);
+            let mut card = tuned_card.unwrap_or_else(h100);
+            if options.kernels == Kernels::Portable {
+                card.kernels = "portable".into();
+            }
+            let target = Target::new(&card, true, options)?;
+            Ok((card, target))
+        }
+    }
+}

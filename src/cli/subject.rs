@@ -1,0 +1,80 @@
+//! The model that a benchmark or a tuning is about: a preset or a saved model's shape, as the shape flags change it.
+
+use std::path::{Path, PathBuf};
+
+use super::shape::{Cutoffs, ShapeArgs};
+use crate::error::{Error, Result};
+use crate::model::{Config, Description, Layers, Preset};
+use crate::tape::Network;
+
+#[derive(clap::Args)]
+pub(super) struct SubjectArgs {
+    /// A preset, or a model's folder; a model is timed in its shape, with random weights [default: small]
+    #[arg(value_name = "PRESET|MODEL", conflicts_with = "preset")]
+    model: Option<PathBuf>,
+    /// Words in the vocabulary [default: the model's, or those of the preset's benchmark]
+    #[arg(long, value_name = "N")]
+    vocab_size: Option<usize>,
+    #[command(flatten)]
+    shape: ShapeArgs,
+}
+
+pub(super) struct Subject {
+    /// The preset or the folder or, if flags have changed its shape, that shape.
+    pub name: String,
+    /// The preset that was named, changed or not.
+    pub preset: Option<&'static Preset>,
+    pub config: Config,
+    pub vocab_size: usize,
+}
+
+impl SubjectArgs {
+    pub fn resolve(&self) -> Result<Subject> {
+        let named = match &self.model {
+            Some(model) => Subject::open(model)?,
+            None => Subject { preset: self.shape.preset, ..Subject::of_preset(self.shape.base()) },
+        };
+        let vocab_size = self.vocab_size.unwrap_or(named.vocab_size);
+        let config = match self.model {
+            Some(_) => self.shape.change(named.config.clone(), vocab_size)?,
+            None => self.shape.resolve(vocab_size)?,
+        };
+        let unchanged = ShapeArgs::default().change(named.config, vocab_size);
+        let name = if unchanged.is_ok_and(|unchanged| unchanged == config) { named.name } else { describe(&config) };
+        Ok(Subject { name, preset: named.preset, config, vocab_size })
+    }
+}
+
+impl Subject {
+    /// A model's folder, or else the name of a preset.
+    pub fn open(model: &Path) -> Result<Subject> {
+        let name = model.to_string_lossy().into_owned();
+        if Description::exists(model) {
+            let Description { config, vocabulary, .. } = Description::open(model)?;
+            return Ok(Subject { name, preset: None, config, vocab_size: vocabulary.len() });
+        }
+        let unknown = |_| Error::file(model, format!("is neither a model nor one of the presets {}", Preset::names()));
+        Preset::named(&name).map(Subject::of_preset).map_err(unknown)
+    }
+
+    fn of_preset(preset: &'static Preset) -> Subject {
+        let vocab_size = preset.benchmark.vocab_size;
+        Subject { name: preset.name.to_owned(), preset: Some(preset), config: preset.config(), vocab_size }
+    }
+
+    pub fn network(&self) -> Result<Network> {
+        self.config.network(self.vocab_size)
+    }
+}
+
+fn describe(config: &Config) -> String {
+    let Config { embed, layers, cutoffs, gate, weight_norm, tied, .. } = config;
+    let details = [
+        (!matches!(layers, Layers::Lstm(_))).then(|| format!("{gate:?}").to_lowercase()),
+        (!cutoffs.is_empty()).then(|| format!("cutoffs {}", Cutoffs(cutoffs.clone()))),
+        tied.then(|| "tied".into()),
+        (!weight_norm).then(|| "no weight norm".into()),
+    ];
+    let parts = [format!("embedding {embed}"), format!("layers {layers}")].into_iter();
+    parts.chain(details.into_iter().flatten()).collect::<Vec<_>>().join(", ")
+}
