@@ -27,8 +27,12 @@ def problem(command: list[str], site: Site, no_device: str) -> str | None:
         jobs = peer_lines.plan([shlex.split(word) for word in command if "--device" in word])
         return None if jobs else "has no form to time"
     # These have no sizes, so a rehearsal runs them as they are.
-    if command[1] in ("doctor", "eval"):
+    if command[1] in ("doctor", "eval", "score"):
         return None
+    # The table does not exist yet.
+    if "--tuning" in command:
+        flag = command.index("--tuning")
+        command = command[:flag] + command[flag + 2 :]
     words = last_words(command)
     return None if words == no_device else words or "ran without a GPU"
 

@@ -11,6 +11,8 @@ COMPILED_MODES = ("compile", "autotune")
 
 def matches(record: Record, case: Case) -> bool:
     """The peer knows no clusters: to it, a tail is a softmax of the same size."""
+    # A rehearsal changes each preset's shape, and gcnn's `model` then describes that shape.
+    record = record | {"model": record.get("preset") or record.get("model")}
     return all(record.get(key) == value for key, value in case.items() if key != "cluster")
 
 
@@ -41,7 +43,7 @@ class Rivals:
 class Figures:
     def __init__(self, results: Results) -> None:
         self.scale = scale = TINY if results.calls[0]["rehearsal"] else FULL
-        self.gcnn = {family: results.records(family) for family in ("hopper", "portable")}
+        self.gcnn = {family: results.records(family) for family in ("hopper", "portable", "tuned")}
         # In the peer's records `error` marks a failed run. In gcnn's it is a distance, and `ok` says if it is too far.
         self.peer = [record for record in results.records("peer") if "error" not in record]
         flags = peer_lines.common_flags(scale, ["*"])
@@ -52,6 +54,10 @@ class Figures:
         """With the kernels that gcnn chooses by itself."""
         chosen = (record for record in self.gcnn[family] if record.get("variant", "auto") == "auto")
         return next((record for record in chosen if matches(record, case)), None)
+
+    def fastest(self, case: Case) -> Record | None:
+        """With a tuning table or without."""
+        return min(filter(None, [self.ours(case), self.ours(case, "tuned")]), key=seconds, default=None)
 
     def rivals(self, case: Case, prefix: str | tuple[str, ...] = "") -> Rivals:
         def among(records: list[Record]) -> list[Record]:

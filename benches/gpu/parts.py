@@ -8,10 +8,12 @@ from pathlib import Path
 
 from . import peer_lines
 from .bundle import Bundle
-from .peer_lines import AUTOTUNED, CHEAP, COMPILED, Line, kernel_line, latency_line, model_line
+from .peer_lines import AUTOTUNED, CHEAP, COMPILED, Line, kernel_line, latency_line, model_line, size_flags
 from .sizes import Case, Scale
 
 FAMILIES = {"portable": "portable", "hopper": "auto"}
+# `bench latency` times twenty words and their end.
+SENTENCE_TOKENS = 21
 
 
 class Stage(enum.Enum):
@@ -30,7 +32,7 @@ class Part:
     # Seconds for all of its commands, which run in turn even if one fails.
     limit: float
     commands: list[Line]
-    # Whose work it is: portable, hopper, peer, or none that the report's tables take figures from.
+    # Whose work it is: portable, hopper, tuned, peer, or none that the report's tables take figures from.
     family: str = ""
     # What it needs and this machine lacks.
     missing: str | None = None
@@ -65,7 +67,8 @@ def all_parts(scale: Scale, site: Site) -> list[Part]:
     parts = checks(scale, site)
     for family in FAMILIES:
         parts += timings(scale, site, family)
-    parts += [training(scale, site), *portable_tiles(scale, site), plot(scale, site), *peer_parts(scale, site)]
+    parts += [training(scale, site), *tunings(scale, site)]
+    parts += [*portable_tiles(scale, site), plot(scale, site), *peer_parts(scale, site)]
     return sorted(parts, key=lambda part: part.stage.value)
 
 
@@ -124,12 +127,38 @@ def portable_tiles(scale: Scale, site: Site) -> list[Part]:
     ]
 
 
+def tunings(scale: Scale, site: Site) -> list[Part]:
+    """Each makes a table, and repeats a benchmark with it."""
+
+    def part(name: str, tune: Line, bench: Line) -> Part:
+        table = str(site.scratch / f"{name}.json")
+        commands = [site.gcnn("tune", *tune, "--out", table), site.gcnn("bench", *bench, "--tuning", table)]
+        return Part(f"tune-{name}", Stage.GCNN, 240, commands, "tuned")
+
+    sentence = [scale.quick, "--task", "score", "--batch", "1", "--length", str(SENTENCE_TOKENS)]
+    sentence += scale.latency_shape.split()
+    parts = [part("sentence", sentence, latency_line([scale.quick], scale, "--cases", "sentence"))]
+    for name in scale.tuned:
+        case = scale.models[name]
+        tune = [case["model"], "--task", case["bench"], *size_flags(case, "batch", "length")]
+        bench = [*model_line(case, scale), "--profile", *scale.timing_flags.split()]
+        parts.append(part(name, tune + scale.shape_flags.split(), bench))
+    return parts
+
+
 def training(scale: Scale, site: Site) -> Part:
-    run = str(site.scratch / "ptb-run")
-    train = site.gcnn("train", str(site.corpus), "--preset", "small", "--out", run, *scale.training_flags.split())
-    commands = [train, site.gcnn("eval", run, str(site.corpus / "test.txt"))]
+    """The main job, with a tuning table."""
+    run, table, test = str(site.scratch / "ptb-run"), str(site.scratch / "ptb.json"), str(site.corpus / "test.txt")
+    shape = ["--preset", "small", *scale.training_shape.split()]
+    commands = [
+        site.gcnn("tune", *shape, "--task", "train", *scale.training_batch.split(), "--out", table),
+        site.gcnn("train", str(site.corpus), *shape, *scale.training_flags.split(), "--out", run, "--tuning", table),
+        site.gcnn("eval", run, test, "--tuning", table),
+        # As text, since a record for each sentence would swamp the results.
+        [str(site.bundle.gcnn), "score", run, test, "--device", "cuda", "--tuning", table],
+    ]
     missing = None if site.corpus.is_dir() else "Penn Treebank is not in the bundle"
-    return Part("ptb", Stage.GCNN, 90, commands, "hopper", missing)
+    return Part("ptb", Stage.GCNN, 150, commands, "hopper", missing)
 
 
 def plot(scale: Scale, site: Site) -> Part:

@@ -23,7 +23,7 @@ def model_line(case: Case, scale: Scale) -> Line:
 
 
 def latency_line(presets: list[str], scale: Scale, *flags: str) -> Line:
-    return ["latency", *presets, *flags, *scale.latency_flags.split()]
+    return ["latency", *presets, *flags, *scale.latency_shape.split(), *scale.latency_flags.split()]
 
 
 def subjects(scale: Scale) -> dict[str, list[Line]]:

@@ -6,7 +6,7 @@ from .bundle import Refusal
 from .figures import Figures
 from .markdown import table
 from .results import Results
-from .tables import kernel_table, latency_table, profile_table, training_table
+from .tables import kernel_table, latency_table, profile_table, training_table, tuning_table
 from .targets import targets_table
 
 REHEARSAL = (
@@ -69,7 +69,7 @@ def write_report(results: Results) -> Path:
     def heading(title: str) -> str:
         return f"## {title} (rehearsal)" if scale.rehearsal else f"## {title}"
 
-    models = [figures.ours(case) or figures.ours(case, "portable") for case in scale.models.values()]
+    models = [figures.fastest(case) or figures.ours(case, "portable") for case in scale.models.values()]
     outcomes = [
         [f"`{name}`", part.status.value, f"{part.seconds:g} s", str(part.call), part.detail]
         for name, part in results.parts.items()
@@ -87,6 +87,8 @@ def write_report(results: Results) -> Path:
         *(kernel_table(case, figures) for cases in scale.kernels.values() for case in cases),
         heading("Profiles"),
         *(profile_table(record) for record in models if record),
+        heading("Tuning"),
+        tuning_table(figures),
         heading("Training" if scale.rehearsal else "Training on Penn Treebank"),
         training_table(results),
         heading("Parts"),

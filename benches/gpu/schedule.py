@@ -20,6 +20,9 @@ SUMMARY = re.compile(
     r"\d+ of \d+ checks passed|This is a debug build|\d+ passed; \d+ failed; \d+ ignored|ERROR SUMMARY.*"
 )
 
+# The families whose parts run Hopper's kernels.
+ON_HOPPER = ("hopper", "tuned")
+
 
 def select(parts: list[Part], patterns: list[str], results: Results, resume: bool) -> list[Part]:
     for pattern in patterns:
@@ -55,7 +58,7 @@ class Schedule:
             self.attempt(part)
 
     def consider(self, part: Part) -> None:
-        if part.family == "hopper" and self.has_hopper_hung:
+        if part.family in ON_HOPPER and self.has_hopper_hung:
             self.postponed.append(part)
         elif not self.results.has_passed(part.unless):
             self.attempt(part)
@@ -70,7 +73,7 @@ class Schedule:
             return  # An earlier call's result stands.
         self.results.add(start=part.name, family=part.family)
         status, detail = obstacle or self.run_commands(part, started + part.limit)
-        self.has_hopper_hung |= part.family == "hopper" and status is Status.TIMED_OUT
+        self.has_hopper_hung |= part.family in ON_HOPPER and status is Status.TIMED_OUT
         seconds = round(time.monotonic() - started, 1)
         svg = part.svg.read_text() if part.svg and part.svg.exists() else None
         self.results.add(end=part.name, status=status.value, detail=detail, seconds=seconds, svg=svg)

@@ -19,6 +19,8 @@ class Scale:
     tiled: list[str]
     kernel_flags: str
     models: dict[str, Case]
+    # The models that are timed with a tuning table too.
+    tuned: list[str]
     shape_flags: str
     timing_flags: str
     # The model that the latency targets are about, a deep one of which only the sentence is timed, and the baseline.
@@ -27,9 +29,13 @@ class Scale:
     lstm: str
     latency_models: list[str]
     latency_cases: list[str]
+    latency_shape: str
     latency_flags: str
     sweep: str
+    # What changes the shape of `small`, what changes its recipe, and the batch that it then trains on.
+    training_shape: str
     training_flags: str
+    training_batch: str
     peer_flags: str
     peer_device: str
     peer_precision: str
@@ -79,6 +85,7 @@ FULL = Scale(
         "train-14b": model("train", "gcnn-14b", 32, 1024),
         "memory-14": model("train", "gcnn-14", 8, 1024),
     },
+    tuned=["score-8b", "train-14"],
     shape_flags="",
     timing_flags="--seconds 1",
     quick="gcnn-8b",
@@ -86,9 +93,12 @@ FULL = Scale(
     lstm="lstm-2048",
     latency_models=["gcnn-8b", "gcnn-9", "lstm-2048"],
     latency_cases=["sentence", "throughput", "responsiveness", "token"],
+    latency_shape="",
     latency_flags="--seconds 0.3",
     sweep="5,20,80,320,1280",
+    training_shape="",
     training_flags="",
+    training_batch="--batch 8 --length 256",
     peer_flags="",
     peer_device="cuda",
     peer_precision="*",
@@ -115,6 +125,7 @@ TINY = Scale(
         "train-14b": model("train", "gcnn-14b", 4, 4),
         "memory-14": model("train", "gcnn-14", 2, 4),
     },
+    tuned=["score-8b"],
     shape_flags="--vocab-size 64 --embed 16 --layers [(16,2)] --cutoffs 32",
     timing_flags="--repeats 1 --warmup 0",
     quick="small",
@@ -122,9 +133,12 @@ TINY = Scale(
     lstm="lstm-small",
     latency_models=["small", "lstm-small"],
     latency_cases=["sentence", "token"],
-    latency_flags="--vocab-size 64 --seconds 0",
+    latency_shape="--vocab-size 64",
+    latency_flags="--seconds 0",
     sweep="1,2",
-    training_flags="--embed 16 --layers [(16,2)] --steps 2 --batch-tokens 64",
+    training_shape="--embed 16 --layers [(16,2)]",
+    training_flags="--steps 2 --batch-tokens 64",
+    training_batch="--batch 1 --length 64 --vocab-size 9",
     peer_flags="--threads 1 --seconds 0 --repeats 1",
     peer_device="cpu",
     peer_precision="f32",

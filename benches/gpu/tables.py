@@ -1,4 +1,4 @@
-"""The report's tables of kernels, latencies, profiles and training."""
+"""The report's tables of kernels, latencies, profiles, tuning and training."""
 
 from collections import defaultdict
 
@@ -86,6 +86,8 @@ def profile_table(record: Record) -> str:
         f"{duration(record['seconds'])} a batch on the {record['kernels']} kernels, {number(record['tflops'])} TFLOP/s,"
         f" peak memory {number(record['peak_bytes'] / 1e9)} GB."
     )
+    if "pipelined_seconds" in record:
+        summary += f" With the next batch built meanwhile, {duration(record['pipelined_seconds'])}."
     if "unfused_seconds" in record:
         summary += f" Without fused bottleneck blocks, {duration(record['unfused_seconds'])}."
     headings = ["kernel", "pass", "launches", "time", "share", "TFLOP/s", "GB/s"]
@@ -96,6 +98,24 @@ def total(launches: list[Record], key: str) -> float:
     return float(sum(launch[key] for launch in launches))
 
 
+def tuning_table(figures: Figures) -> str:
+    """The launches at which the formula's choice was beaten, which are where to improve the formula."""
+    rows = []
+    for record in (record for record in figures.gcnn["tuned"] if record["bench"] == "tune"):
+        for findings in record["findings"]:
+            for launch in findings["launches"]:
+                formula, fastest = launch["trials"][0], min(launch["trials"], key=lambda trial: trial["seconds"])
+                if fastest is not formula:
+                    work = f"{record['model']}: {findings['task']}, {batch_size(findings)}"
+                    rows.append([work, launch["layer"], f"`{launch['kernel']}`", *trial(formula), *trial(fastest)])
+    return table(["work", "layer", "kernel", "the formula's choice", "time", "the fastest", "time"], rows)
+
+
+def trial(record: Record) -> list[str]:
+    splits = f", split {record['splits']} ways" if record["splits"] > 1 else ""
+    return [record["variant"] + splits, duration(record["seconds"])]
+
+
 def training_table(results: Results) -> str:
     rows = []
     if results.has_passed("ptb"):
@@ -103,4 +123,4 @@ def training_table(results: Results) -> str:
         *_, run, test = part.records
         perplexities = [f"{value:.1f}" if value else "" for value in (run["valid_perplexity"], test["perplexity"])]
         rows.append(["`small`", f"{run['steps']:,}", *perplexities, f"{part.seconds:g} s"])
-    return table(["model", "steps", "validation perplexity", "test perplexity", "time, with the test"], rows)
+    return table(["model", "steps", "validation perplexity", "test perplexity", "time, with tuning and the test"], rows)

@@ -49,17 +49,17 @@ def targets(scale: Scale) -> list[Target]:
         return Target(work, case, unit, figure, ratio)
 
     every = [
-        model("train-14", "training", TOKENS, 620_000, 1.4),
+        model("train-14", "training", TOKENS, 790_000, 1.6),
         model("train-14-short", "training", TOKENS, 450_000, 1.6),
         model("train-14b", "training", TOKENS, 330_000, 1.4),
-        model("score-8b", "scoring", TOKENS, 6_500_000, 2),
+        model("score-8b", "scoring", TOKENS, 8_300_000, 2),
     ]
     for case in scale.kernels["conv"] + scale.kernels["conv-long"]:
         work = f"gated convolution, {case['width']} wide, {case['taps']} taps, {case['rows']:,} rows, forward"
         every.append(Target(work, case | {"pass": "forward"}, TFLOPS, 580))
     every += [Target("the update", scale.kernels["update"][0], TERABYTES, 2.5)]
-    every += [model("memory-14", "training memory", MEMORY, 6)]
-    for name, microseconds in [(scale.quick, 150), (scale.deep, 250)]:
+    every += [model("memory-14", "training memory", MEMORY, 4.22)]
+    for name, microseconds in [(scale.quick, 145), (scale.deep, 250)]:
         work, case = f"`{name}`, one sentence", {"bench": "latency", "model": name, "case": "sentence"}
         every.append(Target(work, case, LATENCY, microseconds))
         every.append(Target(f"{work}, against eager PyTorch", case, LATENCY, ratio=5, against="eager"))
@@ -72,7 +72,7 @@ def targets(scale: Scale) -> list[Target]:
 
 
 def row(target: Target, figures: Figures) -> list[str]:
-    unit, ours, rivals = target.unit, figures.ours(target.case), figures.rivals(target.case, target.against)
+    unit, ours, rivals = target.unit, figures.fastest(target.case), figures.rivals(target.case, target.against)
     peer, caveat = rivals.best(), rivals.caveat()
     if unit is MEMORY:
         peer = min(rivals.measured, key=unit.of, default=None)
@@ -99,7 +99,7 @@ def row(target: Target, figures: Figures) -> list[str]:
         peer["form"] if peer else "",
         ratio(lead) if lead else "",
         verdict,
-        caveat,
+        "; ".join(filter(None, [ours and ours.get("tuning") and "with a tuning table", caveat])),
     ]
 
 

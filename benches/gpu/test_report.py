@@ -45,16 +45,35 @@ class Report(unittest.TestCase):
 
     def test_a_ratio_is_met_only_against_every_form(self):
         failed = FULL.models["train-14"] | {"form": FORMS[4], "error": "the process crashed"}
-        cheap = [step(300_000, form=form) for form in FORMS[:3]] + [step(350_000, form=FORMS[3]), failed]
+        cheap = [step(300_000, form=form) for form in FORMS[:3]] + [step(420_000, form=FORMS[3]), failed]
         for compiled, expected in [
             ({}, [FORMS[3], "2x", "open", "lacks all compiled forms"]),
-            ({FORMS[5]: 400_000}, [FORMS[5], "1.75x", "open", "lacks 5 of the compiled forms"]),
-            ({FORMS[5]: 560_000}, [FORMS[5], "1.25x", "missed", "lacks 5 of the compiled forms"]),
-            (dict.fromkeys(FORMS[4:], 400_000), [FORMS[4], "1.75x", "met", ""]),
+            ({FORMS[5]: 480_000}, [FORMS[5], "1.75x", "open", "lacks 5 of the compiled forms"]),
+            ({FORMS[5]: 672_000}, [FORMS[5], "1.25x", "missed", "lacks 5 of the compiled forms"]),
+            (dict.fromkeys(FORMS[4:], 480_000), [FORMS[4], "1.75x", "met", ""]),
         ]:
             peer = cheap + [step(speed, form=form) for form, speed in compiled.items()]
-            self.write(hopper=[step(700_000)], peer=peer)
+            self.write(hopper=[step(840_000)], peer=peer)
             self.assertEqual(self.row("`gcnn-14` training, 32 ")[4:], expected)
+
+    def test_a_tuning_table_counts_only_if_it_is_faster(self):
+        for tuned, expected in [
+            (800_000, ["800,000 tokens/s", "with a tuning table; the peer was not measured"]),
+            (600_000, ["700,000 tokens/s", "the peer was not measured"]),
+        ]:
+            self.write(hopper=[step(700_000)], tuned=[step(tuned, tuning="0123")])
+            self.assertEqual([self.row("`gcnn-14` training, 32 ")[column] for column in (1, 7)], expected)
+
+    def test_tuning_lists_the_launches_where_the_formula_lost(self):
+        def launch(layer, *microseconds):
+            trials = [{"variant": "tile", "splits": n, "seconds": time / 1e6} for n, time in enumerate(microseconds, 1)]
+            return {"layer": layer, "kernel": "conv_dgrad", "trials": trials}
+
+        launches = [launch("kept", 10, 20), launch("beaten", 30, 25, 40)]
+        findings = {"task": "train", "batch": 1, "length": 2, "launches": launches}
+        self.write(tuned=[{"bench": "tune", "model": "small", "findings": [findings]}])
+        self.assertEqual(self.row("small: train")[2:], ["tile", "30 µs", "tile, split 2 ways", "25 µs"])
+        self.assertNotIn("| kept |", self.text)
 
     def test_gcnns_error_is_a_distance(self):
         peer = [conv(750, form="bare-matmul-bf16", device="cuda"), conv(500, form="bare-conv-bf16", device="cuda")]
