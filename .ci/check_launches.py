@@ -4,7 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-MAIN_LOOPS = ["_sm80_128x128", "_sm80_128x64", "_sm80_32x64", "_sm90_", "bottleneck_", "softmax_tail_"]
+PORTABLE_LOOPS = ["_sm80_128x128", "_sm80_128x64", "_sm80_32x64", "softmax_tail_words_32"]
+HOPPER_LOOPS = ["_sm90_128x256", "_sm90_128x128", "_sm90_32x64", "_multicast", "bottleneck_", "tail_words_sm90_128"]
+MAIN_LOOPS = PORTABLE_LOOPS + HOPPER_LOOPS
 
 
 def main(statistics: Path) -> int:
