@@ -12,13 +12,15 @@ pub(crate) struct Dropout {
     pub threshold: u32,
 }
 
+/// How many values a channel's 16 random bits can take.
 const LEVELS: f32 = 65_536.0;
 
 impl Dropout {
     pub const OFF: Dropout = Dropout { key: 0, threshold: 0 };
 
     pub fn new(rate: f32, seed: u64, step: u64) -> Dropout {
-        Dropout { key: derive(seed, step), threshold: (rate * LEVELS).round().min(LEVELS - 1.0) as u32 }
+        let threshold = (rate * LEVELS).round().min(LEVELS - 1.0) as u32;
+        Dropout { key: derive(seed, step), threshold }
     }
 
     pub fn is_on(&self) -> bool {
@@ -30,7 +32,7 @@ impl Dropout {
         LEVELS / (LEVELS - self.threshold as f32)
     }
 
-    /// Never zero, which leaves that value to mark a row without a token.
+    /// The key of the token at `position`. It is never zero, which leaves that value to mark a row without a token.
     pub fn row_key(&self, position: u64) -> u32 {
         derive(self.key, position) as u32 | 1
     }
@@ -39,7 +41,8 @@ impl Dropout {
 /// The random bits of channels `2·pair` (low half) and `2·pair + 1` (high half).
 #[inline(always)]
 pub(crate) fn pair_bits(row_key: u32, site: u32, pair: u32) -> u32 {
-    let mut bits = row_key.wrapping_add(((site << 16) + pair).wrapping_mul(0x9e37_79b9));
+    let counter = (site << 16) + pair;
+    let mut bits = row_key.wrapping_add(counter.wrapping_mul(0x9e37_79b9));
     bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d);
     bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
     bits ^ (bits >> 16)

@@ -4,7 +4,8 @@ use crate::data::{Batch, NO_TARGET};
 use crate::tape::{Network, Op, WeightsId};
 use crate::tensor::Field;
 
-/// Of scoring. Every row passes the layers; a target also passes the softmax's head, and its own tail.
+/// Counts the arithmetic of scoring. Every row passes the layers; a target also passes the softmax's head, and its own
+/// tail.
 pub(crate) fn forward(network: &Network, batch: &Batch) -> u64 {
     let product = |id: WeightsId| 2 * network.weights[id].len(Field::Matrix) as u64;
     let per_row = network.ops.iter().map(|op| match *op {
@@ -13,14 +14,18 @@ pub(crate) fn forward(network: &Network, batch: &Batch) -> u64 {
         Op::Embed { .. } | Op::Dropout { .. } | Op::Residual { .. } => 0,
     });
     let softmax = &network.softmax;
-    let per_target = batch.targets.iter().filter(|&&target| target != NO_TARGET).map(|&target| {
-        let tail = softmax.tail_of(target).map(|index| &softmax.tails[index]);
-        product(softmax.head) + tail.map_or(0, |tail| product(tail.projection) + product(tail.words))
-    });
-    per_row.sum::<u64>() * batch.rows() as u64 + per_target.sum::<u64>()
+    let mut total = per_row.sum::<u64>() * batch.rows() as u64;
+    for &target in batch.targets.iter().filter(|&&target| target != NO_TARGET) {
+        total += product(softmax.head);
+        if let Some(index) = softmax.tail_of(target) {
+            let tail = &softmax.tails[index];
+            total += product(tail.projection) + product(tail.words);
+        }
+    }
+    total
 }
 
-/// Of a training step: each product has two gradients of its own size.
+/// Counts the arithmetic of a training step, in which each product has two gradients of its own size.
 pub(crate) fn training(network: &Network, batch: &Batch) -> u64 {
     3 * forward(network, batch)
 }
@@ -38,7 +43,9 @@ mod tests {
         let network = tape.adaptive_softmax("output", h, &[10, 30]).unwrap();
         let mut batch = Batch::new();
         batch.push(&[1, 2, 3, 4, 5], &[9, 10, 29, 30]).unwrap();
-        let (layer, head, tails) = (3 * 6 * 34, 17 * 12, [17 * 4 + 4 * 20, 17 + 70]);
+        let layer = 3 * 6 * 34;
+        let head = 17 * 12;
+        let tails = [17 * 4 + 4 * 20, 17 + 70];
         assert_eq!(forward(&network, &batch), 2 * (5 * layer + 4 * head + 2 * tails[0] + tails[1]));
         assert_eq!(training(&network, &batch), 3 * forward(&network, &batch));
     }

@@ -154,7 +154,7 @@ impl Preset {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tape::program::{Goal, Program, Step};
+    use crate::tape::program::{FusedOp, Goal, Program};
 
     #[test]
     fn the_papers_models_have_its_layers_context_and_softmax() {
@@ -194,8 +194,8 @@ mod tests {
     fn a_projection_runs_before_its_bottleneck() {
         let network = Config::preset("gcnn-8b").unwrap().network(300_000).unwrap();
         let program = Program::new(&network, Goal::Score);
-        let names = program.steps.iter().rev().filter_map(|step| match step {
-            Step::Conv { weights, .. } => network.weights[*weights].name.strip_prefix("decoder."),
+        let names = program.fused_ops.iter().rev().filter_map(|fused| match fused {
+            FusedOp::Conv { weights, .. } => network.weights[*weights].name.strip_prefix("decoder."),
             _ => None,
         });
         let last: Vec<&str> = names.take(4).collect();

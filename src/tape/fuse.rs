@@ -1,101 +1,155 @@
-//! The forward fusion rules. There are two, and an operation that matches neither becomes a pointwise step:
+//! The forward fusion rules. There are two, and an operation that matches neither runs alone, as a pointwise one:
 //!
 //! 1. A residual joins the convolution whose result only it reads.
-//! 2. A dropout joins the step that produces its input, if that has none yet.
+//! 2. A dropout joins whatever produces its input, if that has no dropout yet.
 
-use super::network::{Op, OpId};
-use super::program::{Buffer, Dropped, Emit, Goal, Program, Residual, Shape, Step};
-use super::{Gate, Network};
+use super::gate::Gate;
+use super::network::{LstmWeights, Network, Op, OpId, WeightsId};
+use super::program::{Buffer, Dropped, Emit, FusedOp, Goal, Program, Residual, Shape};
 
-/// Operations that run as one step.
+/// Operations of the tape that become one [`FusedOp`].
 struct Group {
-    /// `None` for a pointwise step.
-    core: Option<Op>,
-    input: Option<OpId>,
+    core: Core,
+    /// The skip and the scale.
     residual: Option<(OpId, f32)>,
-    /// The operation whose result is the step's plain output.
+    /// The operation whose result is the plain output.
     result: OpId,
+    /// The dropout and its site.
     dropout: Option<(OpId, u32)>,
 }
 
-/// Appends the steps that lead up to the softmax, and returns its input.
+/// What a group computes before its epilogue.
+#[derive(Clone, Copy)]
+enum Core {
+    Embed { table: WeightsId },
+    Conv { input: OpId, weights: WeightsId, gate: Gate },
+    Lstm { input: OpId, weights: LstmWeights },
+    Pointwise { input: OpId },
+}
+
+/// Appends the fused operations that lead up to the softmax, and returns its input.
 pub(super) fn forward(network: &Network, goal: Goal, program: &mut Program) -> Buffer {
-    let (groups, output) = group(network, goal == Goal::Learn { dropout: true });
-    let read: Vec<OpId> = groups
-        .iter()
-        .flat_map(|group| group.input.into_iter().chain(group.residual.map(|(skip, _)| skip)))
-        .chain([output])
-        .collect();
+    let (learns, keep_dropout) = match goal {
+        Goal::Score => (false, false),
+        Goal::Learn { dropout } => (true, dropout),
+    };
+    let (groups, output) = group(network, keep_dropout);
+    let mut read = vec![output];
+    for group in &groups {
+        read.extend(group.input());
+        read.extend(group.residual.map(|(skip, _)| skip));
+    }
 
     let mut buffer_of = vec![Buffer::MAX; network.ops.len()];
     for group in groups {
-        let width = network.widths[group.result];
-        let input = group.input.map_or(Buffer::MAX, |op| buffer_of[op]);
-        let residual = group.residual.map(|(skip, scale)| Residual { skip: buffer_of[skip], scale });
-        let mut store = |op: OpId| {
-            buffer_of[op] = program.add_buffer(Shape { width, parts: 1 });
-            buffer_of[op]
-        };
-        let plain = (group.is_own_result() && read.contains(&group.result)).then(|| store(group.result));
-        let dropped = group.dropout.map(|(op, site)| Dropped { buffer: store(op), site });
-        let emit = Emit { residual, plain, dropped };
-        let step = match group.core {
-            Some(Op::Embed { table }) => Step::Embed { table, emit },
-            Some(Op::Lstm { weights, .. }) => Step::Lstm { input, weights, emit },
-            Some(Op::Conv { weights, gate, .. }) => {
-                let keep = goal != Goal::Score && gate != Gate::Linear;
-                let preactivations = keep.then(|| program.add_buffer(Shape { width, parts: gate.parts() }));
-                Step::Conv { input, weights, gate, preactivations, emit }
+        let shape = Shape { width: network.widths[group.result], parts: 1 };
+        let mut emit = Emit::default();
+        if let Some((skip, scale)) = group.residual {
+            emit.residual = Some(Residual { skip: buffer_of[skip], scale });
+        }
+        if group.is_own_result() && read.contains(&group.result) {
+            buffer_of[group.result] = program.add_buffer(shape);
+            emit.plain = Some(buffer_of[group.result]);
+        }
+        if let Some((op, site)) = group.dropout {
+            buffer_of[op] = program.add_buffer(shape);
+            emit.dropped = Some(Dropped { buffer: buffer_of[op], site });
+        }
+        let fused = match group.core {
+            Core::Embed { table } => FusedOp::Embed { table, emit },
+            Core::Conv { input, weights, gate } => {
+                let mut preactivations = None;
+                if learns && gate.needs_preactivations() {
+                    preactivations = Some(program.add_buffer(Shape { parts: gate.parts(), ..shape }));
+                }
+                FusedOp::Conv { input: buffer_of[input], weights, gate, preactivations, emit }
             }
-            _ => Step::Pointwise { input, emit },
+            Core::Lstm { input, weights } => FusedOp::Lstm { input: buffer_of[input], weights, emit },
+            Core::Pointwise { input } => FusedOp::Pointwise { input: buffer_of[input], emit },
         };
-        program.steps.push(step);
+        program.fused_ops.push(fused);
     }
     buffer_of[output]
 }
 
 impl Group {
-    /// False for a lone dropout, whose plain output would be a copy of its input.
+    fn new(core: Core, result: OpId) -> Group {
+        Group { core, residual: None, result, dropout: None }
+    }
+
+    fn input(&self) -> Option<OpId> {
+        match self.core {
+            Core::Embed { .. } => None,
+            Core::Conv { input, .. } | Core::Lstm { input, .. } | Core::Pointwise { input } => Some(input),
+        }
+    }
+
+    /// This is false for a lone dropout, whose plain output would be a copy of its input.
     fn is_own_result(&self) -> bool {
-        self.input != Some(self.result)
+        self.input() != Some(self.result)
+    }
+
+    fn takes_residual(&self) -> bool {
+        match self.core {
+            Core::Conv { .. } => self.residual.is_none(),
+            Core::Embed { .. } | Core::Lstm { .. } | Core::Pointwise { .. } => false,
+        }
     }
 }
 
 /// Returns the groups in an order in which they can run, and the softmax's input.
 fn group(network: &Network, keep_dropout: bool) -> (Vec<Group>, OpId) {
+    // A dropout that is left out stands for its input.
     let resolve = |mut op: OpId| {
-        while let (Op::Dropout { input, .. }, false) = (network.ops[op], keep_dropout) {
+        while !keep_dropout && let Some(input) = network.ops[op].dropout_input() {
             op = input;
         }
         op
     };
-    let kept = || network.ops.iter().enumerate().filter(|&(id, _)| resolve(id) == id);
+    let kept: Vec<OpId> = (0..network.ops.len()).filter(|&id| resolve(id) == id).collect();
+    let output = resolve(network.softmax.input);
     let mut readers = vec![0; network.ops.len()];
-    kept().flat_map(|(_, op)| op.inputs()).chain([network.softmax.input]).for_each(|op| readers[resolve(op)] += 1);
-
-    let mut groups: Vec<Group> = Vec::new();
-    for (id, &op) in kept() {
-        let input = op.inputs().first().copied().map(resolve);
-        let producer = groups.iter().position(|group| Some(group.result) == input && group.dropout.is_none());
-        let alone = Group { core: None, input, residual: None, result: id, dropout: None };
-        match op {
-            Op::Residual { skip, scale, .. } => {
-                let joins = |&index: &usize| {
-                    let group = &groups[index];
-                    matches!(group.core, Some(Op::Conv { .. }))
-                        && group.residual.is_none()
-                        && readers[group.result] == 1
-                };
-                // The convolution moves here, since the skip may have been recorded after it.
-                let base = producer.filter(joins).map_or(alone, |index| groups.remove(index));
-                groups.push(Group { residual: Some((resolve(skip), scale)), result: id, ..base });
-            }
-            Op::Dropout { input, site } => match producer {
-                Some(index) => groups[index].dropout = Some((id, site)),
-                None => groups.push(Group { result: input, dropout: Some((id, site)), ..alone }),
-            },
-            _ => groups.push(Group { core: Some(op), ..alone }),
+    readers[output] += 1;
+    for &id in &kept {
+        for input in network.ops[id].inputs() {
+            readers[resolve(input)] += 1;
         }
     }
-    (groups, resolve(network.softmax.input))
+
+    let mut groups: Vec<Group> = Vec::new();
+    for id in kept {
+        match network.ops[id] {
+            Op::Embed { table } => groups.push(Group::new(Core::Embed { table }, id)),
+            Op::Conv { input, weights, gate } => {
+                let core = Core::Conv { input: resolve(input), weights, gate };
+                groups.push(Group::new(core, id));
+            }
+            Op::Lstm { input, weights } => {
+                let core = Core::Lstm { input: resolve(input), weights };
+                groups.push(Group::new(core, id));
+            }
+            Op::Residual { input, skip, scale } => {
+                let input = resolve(input);
+                let core = match open_producer(&groups, input) {
+                    // The convolution moves here, since the skip may have been recorded after it.
+                    Some(index) if groups[index].takes_residual() && readers[input] == 1 => groups.remove(index).core,
+                    _ => Core::Pointwise { input },
+                };
+                groups.push(Group { residual: Some((resolve(skip), scale)), ..Group::new(core, id) });
+            }
+            Op::Dropout { input, site } => {
+                let dropout = Some((id, site));
+                match open_producer(&groups, input) {
+                    Some(index) => groups[index].dropout = dropout,
+                    None => groups.push(Group { dropout, ..Group::new(Core::Pointwise { input }, input) }),
+                }
+            }
+        }
+    }
+    (groups, output)
+}
+
+/// The index of the group that produces `op`, unless a dropout has already ended its epilogue.
+fn open_producer(groups: &[Group], op: OpId) -> Option<usize> {
+    groups.iter().position(|group| group.result == op && group.dropout.is_none())
 }

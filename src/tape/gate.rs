@@ -23,11 +23,19 @@ pub enum Gate {
 }
 
 impl Gate {
-    /// Pre-activations per output channel.
+    /// How many pre-activations make one output channel.
     pub(crate) fn parts(self) -> usize {
         match self {
             Gate::Glu | Gate::Gtu | Gate::Bilinear => 2,
             Gate::Relu | Gate::Tanh | Gate::Linear => 1,
+        }
+    }
+
+    /// Whether its derivative depends on the pre-activations, which training must then keep.
+    pub(crate) fn needs_preactivations(self) -> bool {
+        match self {
+            Gate::Glu | Gate::Gtu | Gate::Bilinear | Gate::Relu | Gate::Tanh => true,
+            Gate::Linear => false,
         }
     }
 

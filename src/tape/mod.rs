@@ -1,6 +1,7 @@
-//! Records a model's operations, and derives from them the fused steps of its forward and backward passes.
+//! Records a model's operations, and derives from them the fused operations of its forward and backward passes.
 
 mod backward;
+mod compile;
 mod fuse;
 mod gate;
 mod network;
@@ -40,11 +41,12 @@ const MAX_OPS: usize = 4096;
 /// ```
 #[derive(Debug)]
 pub struct Tape {
-    /// Tells this tape's tensors from another's.
+    /// It tells this tape's tensors from another's.
     id: u64,
     vocab_size: usize,
     weight_norm: bool,
     ops: Vec<Op>,
+    /// The width of each operation's result.
     widths: Vec<usize>,
     weights: Vec<Weights>,
 }
@@ -77,7 +79,7 @@ impl Tape {
 
     /// Drops channels while training, at the rate of the [`Step`](crate::Step).
     pub fn dropout(&mut self, x: Tensor) -> Result<Tensor> {
-        let site = self.ops.iter().filter(|op| matches!(op, Op::Dropout { .. })).count() as u32;
+        let site = self.ops.iter().filter(|op| op.dropout_input().is_some()).count() as u32;
         self.record(Op::Dropout { input: self.own(x)?, site }, x.width)
     }
 
@@ -141,7 +143,8 @@ impl Tape {
         };
         let Weights { name, inputs, role, biased, .. } = &mut self.weights[table];
         ensure!(x.width == *inputs, "{name}: a softmax tied to it reads {inputs} channels, not {}", x.width);
-        (*role, *biased) = (Role::Linear, true);
+        *role = Role::Linear;
+        *biased = true;
         let softmax = Softmax { input, head: table, head_words: self.vocab_size, tails: Vec::new() };
         self.finish(softmax)
     }
@@ -158,7 +161,8 @@ impl Tape {
         let head = self.add_weights(xavier(format!("{name}.head"), cutoffs[0] + cutoffs.len(), x.width))?;
         let mut tails = Vec::new();
         for (index, &first) in cutoffs.iter().enumerate() {
-            let ids = first..cutoffs.get(index + 1).copied().unwrap_or(self.vocab_size);
+            let end = cutoffs.get(index + 1).copied().unwrap_or(self.vocab_size);
+            let ids = first..end;
             let width = tail_width(x.width, index);
             let projection = self.add_weights(xavier(format!("{name}.tail.{index}.0"), width, x.width))?;
             let words = self.add_weights(xavier(format!("{name}.tail.{index}.2"), ids.len(), width))?;
@@ -167,6 +171,7 @@ impl Tape {
         self.finish(Softmax { input, head, head_words: cutoffs[0], tails })
     }
 
+    /// The operation that produces `x`, which must be of this tape.
     fn own(&self, x: Tensor) -> Result<usize> {
         ensure!(x.tape == self.id, "the tensor belongs to another tape");
         Ok(x.op)
@@ -188,7 +193,7 @@ impl Tape {
         taps: usize,
         gate: Gate,
     ) -> Result<WeightsId> {
-        let after_dropout = matches!(self.ops[self.own(x)?], Op::Dropout { .. });
+        let after_dropout = self.ops[self.own(x)?].dropout_input().is_some();
         let init = Init::Normal { variance: gate.init_gain() / (taps * x.width) as f64, after_dropout };
         let plain = plain_matrix(name, role, width, x.width, init);
         self.add_weights(Weights { parts: gate.parts(), taps, normalized: self.weight_norm, biased: true, ..plain })
@@ -204,9 +209,12 @@ impl Tape {
 
     fn finish(self, softmax: Softmax) -> Result<Network> {
         let mut used = vec![false; self.ops.len()];
-        self.ops.iter().flat_map(Op::inputs).chain([softmax.input]).for_each(|op| used[op] = true);
-        let unused = used.iter().position(|&used| !used);
-        ensure!(unused.is_none(), "the result of the tape's operation {} is never used", unused.unwrap_or(0) + 1);
+        for op in self.ops.iter().flat_map(Op::inputs).chain([softmax.input]) {
+            used[op] = true;
+        }
+        if let Some(unused) = used.iter().position(|&used| !used) {
+            return Err(Error::Invalid(format!("the result of the tape's operation {} is never used", unused + 1)));
+        }
         Ok(Network { ops: self.ops, widths: self.widths, weights: self.weights, softmax, vocab_size: self.vocab_size })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Gate;
+use super::gate::Gate;
 use crate::tensor::Weights;
 
 /// An index into [`Network::weights`].
@@ -22,6 +22,7 @@ pub struct Network {
     pub(crate) vocab_size: usize,
 }
 
+/// One operation, as a tape records it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Op {
     Embed {
@@ -58,12 +59,14 @@ pub(crate) struct LstmWeights {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Softmax {
     pub input: OpId,
-    /// Scores the first `head_words` words, then one class per tail. It may be the table of an [`Op::Embed`].
+    /// This matrix scores the first `head_words` words, then one class per tail. It may be the table of an
+    /// [`Op::Embed`].
     pub head: WeightsId,
     pub head_words: usize,
     pub tails: Vec<Tail>,
 }
 
+/// A cluster of rare words, which is scored from a narrower projection of the softmax's input.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Tail {
     pub ids: Range<usize>,
@@ -77,6 +80,14 @@ impl Op {
             Op::Embed { .. } => vec![],
             Op::Dropout { input, .. } | Op::Conv { input, .. } | Op::Lstm { input, .. } => vec![input],
             Op::Residual { input, skip, .. } => vec![input, skip],
+        }
+    }
+
+    /// The operation that this one drops out, if it is a dropout.
+    pub fn dropout_input(&self) -> Option<OpId> {
+        match *self {
+            Op::Dropout { input, .. } => Some(input),
+            Op::Embed { .. } | Op::Conv { .. } | Op::Residual { .. } | Op::Lstm { .. } => None,
         }
     }
 }
@@ -101,11 +112,16 @@ impl Network {
 
     /// Each parameter's name and shape, in the order in which they were recorded.
     pub fn parameters(&self) -> Vec<(String, Vec<usize>)> {
-        let fields = self.weights.iter().flat_map(|weights| weights.fields().map(move |field| (weights, field)));
-        fields.map(|(weights, field)| (weights.tensor_name(field), weights.file_shape(field))).collect()
+        let mut parameters = Vec::new();
+        for weights in &self.weights {
+            for field in weights.fields() {
+                parameters.push((weights.tensor_name(field), weights.file_shape(field)));
+            }
+        }
+        parameters
     }
 
-    /// How many tokens a prediction can depend on. `None` for a recurrent network, which has no limit.
+    /// How many tokens a prediction can depend on. It is `None` for a recurrent network, which has no limit.
     pub fn context(&self) -> Option<usize> {
         let mut reach: Vec<usize> = Vec::new();
         for op in &self.ops {
@@ -113,7 +129,7 @@ impl Network {
             reach.push(match *op {
                 Op::Lstm { .. } => return None,
                 Op::Conv { weights, .. } => longest_input + self.weights[weights].taps - 1,
-                _ => longest_input,
+                Op::Embed { .. } | Op::Dropout { .. } | Op::Residual { .. } => longest_input,
             });
         }
         Some(reach[self.softmax.input])

@@ -1,8 +1,9 @@
-//! A network as a list of fused steps over buffers: what every backend compiles to its plan.
+//! A network as a list of fused operations over buffers: what every backend compiles to its plan.
 
-use super::{Gate, LstmWeights, Network, WeightsId, backward, fuse};
+use super::gate::Gate;
+use super::network::{LstmWeights, WeightsId};
 
-/// An index into [`Program::buffers`]. Exactly one step writes each buffer, before any step reads it.
+/// An index into [`Program::buffers`]. Exactly one fused operation writes each buffer, before any reads it.
 pub(crate) type Buffer = usize;
 
 /// A buffer has one row per token, of `parts` groups of `width` channels. Only pre-activations have several parts.
@@ -12,10 +13,11 @@ pub(crate) struct Shape {
     pub parts: usize,
 }
 
+/// What a program is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Goal {
     Score,
-    /// Forward and backward. Without `dropout` the dropped-out copies are not made.
+    /// Runs forward and backward. Without `dropout` the dropped-out copies are not made.
     Learn {
         dropout: bool,
     },
@@ -24,11 +26,12 @@ pub(crate) enum Goal {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Program {
     pub buffers: Vec<Shape>,
-    pub steps: Vec<Step>,
+    pub fused_ops: Vec<FusedOp>,
 }
 
+/// One or more operations of a tape that run together, forward or backward.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Step {
+pub(crate) enum FusedOp {
     Embed {
         table: WeightsId,
         emit: Emit,
@@ -47,24 +50,24 @@ pub(crate) enum Step {
         weights: LstmWeights,
         emit: Emit,
     },
-    /// A residual or a dropout that no other step could take on.
+    /// A residual or a dropout that no other fused operation could take on.
     Pointwise {
         input: Buffer,
         emit: Emit,
     },
-    /// Each target's log-probability. With `backprop`, also the gradients of the output layer and of `input`.
+    /// Computes each target's log-probability and, with `backprop`, the gradients of the output layer and of `input`.
     Softmax {
         input: Buffer,
         backprop: Option<Backprop>,
     },
-    /// From the gradient of a convolution's pre-activations to those of its weights, its bias and its input.
+    /// Turns the gradient of a convolution's pre-activations into those of its weights, its bias and its input.
     ConvBackward {
         gradient: Buffer,
         input: Buffer,
         weights: WeightsId,
         backprop: Backprop,
     },
-    /// From the gradient of an LSTM's output to those of its parameters and its input.
+    /// Turns the gradient of an LSTM's output into those of its parameters and its input.
     LstmBackward {
         gradient: Buffer,
         input: Buffer,
@@ -81,14 +84,14 @@ pub(crate) enum Step {
     },
 }
 
-/// The forward epilogue: what a step does with its result `y` while that is still in registers.
+/// The forward epilogue: what a fused operation does with its result `y` while that is still in registers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Emit {
-    /// First `y ← (y + skip) · scale`.
+    /// This comes first: `y ← (y + skip) · scale`.
     pub residual: Option<Residual>,
-    /// Takes `y`.
+    /// Where `y` is stored.
     pub plain: Option<Buffer>,
-    /// Takes `dropout(y)`.
+    /// Where `dropout(y)` is stored.
     pub dropped: Option<Dropped>,
 }
 
@@ -104,21 +107,21 @@ pub(crate) struct Dropped {
     pub site: u32,
 }
 
-/// The backward epilogue: carries a step's input gradient `d` back through the [`Emit`] and the gate that made that
-/// input. It computes `g = (dropout(d) + addend) · scale`.
+/// The backward epilogue: carries a fused operation's input gradient `d` back through the [`Emit`] and the gate that
+/// made that input. It computes `g = (dropout(d) + addend) · scale`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Backprop {
-    /// The site whose mask the step's input went through.
+    /// The site whose mask the fused operation's input went through.
     pub dropout: Option<u32>,
     /// The gradient from the input's other readers. A softmax is the last reader, so it never has one.
     pub addend: Option<Buffer>,
     pub scale: f32,
-    /// Takes `g`.
+    /// Where `g` is stored.
     pub sum: Option<Buffer>,
     pub gate: Option<GateGradient>,
 }
 
-/// `gradient ← g · ∂gate/∂preactivations`. Never for [`Gate::Linear`], where that is `g` itself.
+/// `gradient ← g · ∂gate/∂preactivations`. [`Gate::Linear`] never has one, since there that is `g` itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct GateGradient {
     pub gate: Gate,
@@ -127,76 +130,98 @@ pub(crate) struct GateGradient {
 }
 
 impl Program {
-    pub fn new(network: &Network, goal: Goal) -> Program {
-        let mut program = Program::default();
-        let output = fuse::forward(network, goal, &mut program);
-        match goal {
-            Goal::Score => program.steps.push(Step::Softmax { input: output, backprop: None }),
-            Goal::Learn { .. } => backward::derive(output, &mut program),
-        }
-        program
-    }
-
     pub(super) fn add_buffer(&mut self, shape: Shape) -> Buffer {
         self.buffers.push(shape);
         self.buffers.len() - 1
     }
 
-    /// For each buffer, the last step that touches it. Its memory is free after that.
+    /// For each buffer, the last fused operation that touches it. Its memory is free after that.
     pub fn last_uses(&self) -> Vec<usize> {
         let mut last = vec![0; self.buffers.len()];
-        for (index, step) in self.steps.iter().enumerate() {
-            step.reads().into_iter().chain(step.writes()).for_each(|buffer| last[buffer] = index);
+        for (index, fused) in self.fused_ops.iter().enumerate() {
+            for buffer in fused.reads().into_iter().chain(fused.writes()) {
+                last[buffer] = index;
+            }
         }
         last
     }
 }
 
-impl Step {
+impl FusedOp {
     pub fn emit(&self) -> Option<&Emit> {
         match self {
-            Step::Embed { emit, .. } | Step::Conv { emit, .. } => Some(emit),
-            Step::Lstm { emit, .. } | Step::Pointwise { emit, .. } => Some(emit),
-            _ => None,
+            FusedOp::Embed { emit, .. } | FusedOp::Conv { emit, .. } => Some(emit),
+            FusedOp::Lstm { emit, .. } | FusedOp::Pointwise { emit, .. } => Some(emit),
+            FusedOp::Softmax { .. }
+            | FusedOp::ConvBackward { .. }
+            | FusedOp::LstmBackward { .. }
+            | FusedOp::PointwiseBackward { .. }
+            | FusedOp::EmbedBackward { .. } => None,
         }
     }
 
     pub fn backprop(&self) -> Option<&Backprop> {
         match self {
-            Step::Softmax { backprop, .. } => backprop.as_ref(),
-            Step::ConvBackward { backprop, .. } | Step::LstmBackward { backprop, .. } => Some(backprop),
-            Step::PointwiseBackward { backprop, .. } => Some(backprop),
-            _ => None,
+            FusedOp::Softmax { backprop, .. } => backprop.as_ref(),
+            FusedOp::ConvBackward { backprop, .. } | FusedOp::LstmBackward { backprop, .. } => Some(backprop),
+            FusedOp::PointwiseBackward { backprop, .. } => Some(backprop),
+            FusedOp::Embed { .. }
+            | FusedOp::Conv { .. }
+            | FusedOp::Lstm { .. }
+            | FusedOp::Pointwise { .. }
+            | FusedOp::EmbedBackward { .. } => None,
         }
+    }
+
+    /// The gate that it applies, and the buffer of that gate's pre-activations, if they are kept.
+    pub fn kept_gate(&self) -> Option<(Gate, Buffer)> {
+        match *self {
+            FusedOp::Conv { gate, preactivations, .. } => Some((gate, preactivations?)),
+            FusedOp::Embed { .. }
+            | FusedOp::Lstm { .. }
+            | FusedOp::Pointwise { .. }
+            | FusedOp::Softmax { .. }
+            | FusedOp::ConvBackward { .. }
+            | FusedOp::LstmBackward { .. }
+            | FusedOp::PointwiseBackward { .. }
+            | FusedOp::EmbedBackward { .. } => None,
+        }
+    }
+
+    pub fn residual(&self) -> Option<Residual> {
+        self.emit()?.residual
     }
 
     pub fn reads(&self) -> Vec<Buffer> {
         let mut buffers = match *self {
-            Step::Embed { .. } => vec![],
-            Step::Conv { input, .. } | Step::Lstm { input, .. } => vec![input],
-            Step::Pointwise { input, .. } | Step::Softmax { input, .. } => vec![input],
-            Step::ConvBackward { gradient, input, .. } | Step::LstmBackward { gradient, input, .. } => {
+            FusedOp::Embed { .. } => vec![],
+            FusedOp::Conv { input, .. } | FusedOp::Lstm { input, .. } => vec![input],
+            FusedOp::Pointwise { input, .. } | FusedOp::Softmax { input, .. } => vec![input],
+            FusedOp::ConvBackward { gradient, input, .. } | FusedOp::LstmBackward { gradient, input, .. } => {
                 vec![gradient, input]
             }
-            Step::PointwiseBackward { gradient, .. } | Step::EmbedBackward { gradient, .. } => vec![gradient],
+            FusedOp::PointwiseBackward { gradient, .. } | FusedOp::EmbedBackward { gradient, .. } => vec![gradient],
         };
-        buffers.extend(self.emit().and_then(|emit| emit.residual).map(|residual| residual.skip));
+        buffers.extend(self.residual().map(|residual| residual.skip));
         if let Some(backprop) = self.backprop() {
-            buffers.extend(backprop.addend.into_iter().chain(backprop.gate.map(|gate| gate.preactivations)));
+            buffers.extend(backprop.addend);
+            buffers.extend(backprop.gate.map(|gate| gate.preactivations));
         }
         buffers
     }
 
     pub fn writes(&self) -> Vec<Buffer> {
         let mut buffers = Vec::new();
-        if let Step::Conv { preactivations, .. } = *self {
-            buffers.extend(preactivations);
+        if let Some((_, preactivations)) = self.kept_gate() {
+            buffers.push(preactivations);
         }
         if let Some(emit) = self.emit() {
-            buffers.extend(emit.plain.into_iter().chain(emit.dropped.map(|dropped| dropped.buffer)));
+            buffers.extend(emit.plain);
+            buffers.extend(emit.dropped.map(|dropped| dropped.buffer));
         }
         if let Some(backprop) = self.backprop() {
-            buffers.extend(backprop.sum.into_iter().chain(backprop.gate.map(|gate| gate.gradient)));
+            buffers.extend(backprop.sum);
+            buffers.extend(backprop.gate.map(|gate| gate.gradient));
         }
         buffers
     }

@@ -17,8 +17,9 @@ pub(crate) struct Weights {
     pub parts: usize,
     pub width: usize,
     pub taps: usize,
+    /// The number of input channels.
     pub inputs: usize,
-    /// Each output's row is used as `gain · row / ‖row‖`.
+    /// Whether each output's row is used as `gain · row / ‖row‖`.
     pub normalized: bool,
     pub biased: bool,
     pub init: Init,
@@ -29,7 +30,7 @@ pub(crate) enum Role {
     /// One row per word, looked up and never multiplied.
     Embedding,
     Convolution,
-    /// Also a table that a softmax is tied to, whose rows are looked up as well.
+    /// A linear map, or a table that a softmax is tied to, whose rows are looked up as well.
     Linear,
     LstmInput,
     LstmRecurrent,
@@ -59,6 +60,16 @@ pub(crate) enum Init {
 /// `<pad>`, whose row of an embedding starts at zero, as in fairseq.
 const PAD_ID: usize = 1;
 
+impl Role {
+    /// Whether products read the matrix, so that backends keep packed copies of it.
+    pub fn is_multiplied(self) -> bool {
+        match self {
+            Role::Embedding => false,
+            Role::Convolution | Role::Linear | Role::LstmInput | Role::LstmRecurrent => true,
+        }
+    }
+}
+
 impl Weights {
     pub fn outputs(&self) -> usize {
         self.parts * self.width
@@ -75,7 +86,10 @@ impl Weights {
     }
 
     pub fn len(&self, field: Field) -> usize {
-        self.outputs() * if field == Field::Matrix { self.row_len() } else { 1 }
+        match field {
+            Field::Matrix => self.outputs() * self.row_len(),
+            Field::Gain | Field::Bias => self.outputs(),
+        }
     }
 
     pub fn tensor_name(&self, field: Field) -> String {
@@ -88,24 +102,28 @@ impl Weights {
         let suffix = match self.role {
             Role::LstmInput => "_ih",
             Role::LstmRecurrent => "_hh",
-            _ => "",
+            Role::Embedding | Role::Convolution | Role::Linear => "",
         };
         format!("{}.{stem}{suffix}", self.name)
     }
 
     pub fn file_shape(&self, field: Field) -> Vec<usize> {
-        match (field, self.role) {
-            (Field::Matrix, Role::Convolution) => vec![self.taps, self.inputs, self.outputs()],
-            (Field::Matrix, _) => vec![self.outputs(), self.inputs],
-            (Field::Gain, Role::Convolution) => vec![1, 1, self.outputs()],
-            (Field::Gain, _) => vec![self.outputs(), 1],
-            (Field::Bias, _) => vec![self.outputs()],
+        let is_convolution = self.is_transposed_in_files(Field::Matrix);
+        match field {
+            Field::Matrix if is_convolution => vec![self.taps, self.inputs, self.outputs()],
+            Field::Matrix => vec![self.outputs(), self.inputs],
+            Field::Gain if is_convolution => vec![1, 1, self.outputs()],
+            Field::Gain => vec![self.outputs(), 1],
+            Field::Bias => vec![self.outputs()],
         }
     }
 
     /// Whether files hold `field` with a column for each output.
     pub fn is_transposed_in_files(&self, field: Field) -> bool {
-        (field, self.role) == (Field::Matrix, Role::Convolution)
+        match self.role {
+            Role::Convolution => field == Field::Matrix,
+            Role::Embedding | Role::Linear | Role::LstmInput | Role::LstmRecurrent => false,
+        }
     }
 
     pub fn to_file_order(&self, field: Field, row_order: Vec<f32>) -> Vec<f32> {
@@ -116,13 +134,18 @@ impl Weights {
     pub fn initial_matrix(&self, seed: u64, dropout: f32) -> Vec<f32> {
         let mut matrix = vec![0.0; self.len(Field::Matrix)];
         matrix.par_chunks_mut(self.row_len()).enumerate().for_each(|(index, row)| {
+            if self.role == Role::Embedding && index == PAD_ID {
+                return;
+            }
             let mut rng = Rng::new(derive(seed, index as u64));
             match self.init {
-                _ if self.role == Role::Embedding && index == PAD_ID => {}
                 Init::Normal { variance, after_dropout } => {
-                    let deviation = (variance * if after_dropout { 1.0 - f64::from(dropout) } else { 1.0 }).sqrt();
+                    let kept = if after_dropout { 1.0 - f64::from(dropout) } else { 1.0 };
+                    let deviation = (variance * kept).sqrt();
                     let draws = std::iter::repeat_with(|| rng.normal_pair()).flatten();
-                    row.iter_mut().zip(draws).for_each(|(weight, draw)| *weight = (draw * deviation) as f32);
+                    for (weight, draw) in row.iter_mut().zip(draws) {
+                        *weight = (draw * deviation) as f32;
+                    }
                 }
                 Init::Uniform { bound } => row.fill_with(|| ((2.0 * rng.uniform() - 1.0) * bound) as f32),
             }
@@ -137,20 +160,24 @@ impl Weights {
     /// Turns the gradient of the normalised matrix into that of the stored one, and returns that of the gains. A row
     /// of zeros has no direction and gets none, as in the backends' updates.
     pub fn backpropagate_norm(&self, matrix: &[f32], gains: &[f32], gradient: &mut [f32]) -> Vec<f32> {
-        let rows = gradient.chunks_mut(self.row_len()).zip(matrix.chunks(self.row_len())).zip(gains);
-        rows.map(|((gradient, row), &gain)| {
+        let mut gain_gradients = vec![0.0; gains.len()];
+        let rows = gradient.chunks_mut(self.row_len()).zip(matrix.chunks(self.row_len()));
+        for (output, (gradient, row)) in rows.enumerate() {
             let norm = dot(row, row).sqrt();
             if norm == 0.0 {
                 gradient.fill(0.0);
-                return 0.0;
+                continue;
             }
+            // The gain takes the part of the gradient that lies along the row, and the row takes the rest.
             let along = dot(gradient, row) / norm;
+            let scale = f64::from(gains[output]) / norm;
             for (gradient, &weight) in gradient.iter_mut().zip(row) {
-                *gradient = (f64::from(gain) / norm * (f64::from(*gradient) - along * f64::from(weight) / norm)) as f32;
+                let across = f64::from(*gradient) - along * f64::from(weight) / norm;
+                *gradient = (scale * across) as f32;
             }
-            along as f32
-        })
-        .collect()
+            gain_gradients[output] = along as f32;
+        }
+        gain_gradients
     }
 }
 
@@ -158,6 +185,7 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
+/// Transposes a row-major matrix of `columns` columns.
 pub(crate) fn transpose(matrix: &[f32], columns: usize) -> Vec<f32> {
     // A band of columns is one cache line of each source row.
     const BAND: usize = 16;

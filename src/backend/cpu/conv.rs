@@ -4,7 +4,7 @@ use super::gate;
 use super::pass::{Context, Run};
 use super::pointwise::{backprop_sweeps, emit_sweeps};
 use super::row::Row;
-use super::simd::Line;
+use super::simd::Packet;
 use super::weight_gradient::Outer;
 use crate::backend::profile::Pass;
 use crate::error::Result;
@@ -14,34 +14,43 @@ use crate::tape::{Gate, WeightsId};
 impl Run<'_> {
     /// The input that `tap` of `row` reads. The last tap is the row itself.
     fn tap(&self, input: Buffer, weights: WeightsId, row: usize, tap: usize) -> Row<'_> {
-        let back = self.context.layers[weights].weights.taps - 1 - tap;
+        let back = self.context.parameter_sets[weights].weights.taps - 1 - tap;
         let (segment, rows) = self.segment(row);
         let offset = row - rows.start;
-        if back <= offset { self.buffer(input).row(row - back) } else { self.carried(segment, weights, offset + tap) }
+        if back <= offset {
+            self.buffer(input).row(row - back)
+        } else {
+            // The tap reaches back past the segment's first row.
+            self.carried(segment, weights, offset + tap)
+        }
     }
 
     pub fn conv(&self, input: Buffer, weights: WeightsId, gate: Gate, preactivations: Option<Buffer>, emit: &Emit) {
-        let Context { cores, layers, layout, .. } = self.context;
-        let (layer, rows, parts) = (&layers[weights], self.batch.rows(), gate.parts());
-        self.context.timed("conv", &layer.weights.name, Pass::Forward, || {
+        let Context { cores, parameter_sets, layout, .. } = self.context;
+        let parameters = &parameter_sets[weights];
+        let rows = self.batch.rows();
+        let parts = gate.parts();
+        self.context.timed("conv", &parameters.weights.name, Pass::Forward, || {
             let taps = |row, tap| self.tap(input, weights, row, tap);
-            let mut work = cores.forward(layer, rows, parts, &taps, &|row, first, sums| {
+            let mut work = cores.forward(parameters, rows, parts, &taps, &|row, first, sums| {
                 if let Some(preactivations) = preactivations {
                     // SAFETY: an epilogue has its part of the row to itself.
                     unsafe { self.buffer(preactivations).write(&cores.isa, row, first, sums) };
                 }
                 gate::forward(&cores.isa, gate, sums);
-                let lines = sums.len() / parts;
+                let packets = sums.len() / parts;
                 // SAFETY: as above.
-                unsafe { self.emit(emit, row, first / parts, &mut sums[..lines]) };
+                unsafe { self.emit(emit, row, first / parts, &mut sums[..packets]) };
             });
-            for tap in 1..layer.weights.taps {
+            // A continuation will need all but the oldest of the last row's taps.
+            for tap in 1..parameters.weights.taps {
                 self.carry(layout.row(weights, tap - 1), &|last| taps(last, tap));
             }
+            work += self.context.buffer_traffic(rows * parameters.weights.width * emit_sweeps(emit));
             // The product counted its sums as stored, which they are only if they are kept.
-            work += self.context.buffer_traffic(rows * layer.weights.width * emit_sweeps(emit));
-            work.bytes -=
-                preactivations.map_or(self.context.buffer_traffic(rows * layer.weights.outputs()).bytes, |_| 0);
+            if preactivations.is_none() {
+                work.bytes -= self.context.buffer_traffic(rows * parameters.weights.outputs()).bytes;
+            }
             work
         });
     }
@@ -53,9 +62,14 @@ impl Run<'_> {
         weights: WeightsId,
         backprop: &Backprop,
     ) -> Result<()> {
-        let Context { cores, layers, .. } = self.context;
-        let (layer, rows, gradient) = (&layers[weights], self.batch.rows(), self.buffer(gradient));
-        let (last_tap, mut tokens, mut starts) = (layer.weights.taps - 1, Vec::with_capacity(rows), Vec::new());
+        let Context { cores, parameter_sets, .. } = self.context;
+        let parameters = &parameter_sets[weights];
+        let rows = self.batch.rows();
+        let gradient = self.buffer(gradient);
+        let last_tap = parameters.weights.taps - 1;
+        // Each token of the weight gradient's sum is a row, and the tap of that row that reads the token.
+        let mut tokens = Vec::with_capacity(rows);
+        let mut starts = Vec::new();
         for (index, segment) in self.batch.segments.iter().enumerate() {
             starts.push(tokens.len());
             // The inputs in a carried state count as tokens without a gradient.
@@ -66,20 +80,28 @@ impl Run<'_> {
         }
         let outer = Outer {
             tokens: tokens.len(),
-            gradient: &|token| if tokens[token].1 == last_tap { gradient.row(tokens[token].0) } else { cores.zeros() },
-            input: &|token| self.tap(input, weights, tokens[token].0, tokens[token].1),
+            gradient: &|token| {
+                let (row, tap) = tokens[token];
+                if tap == last_tap { gradient.row(row) } else { cores.zeros() }
+            },
+            input: &|token| {
+                let (row, tap) = tokens[token];
+                self.tap(input, weights, row, tap)
+            },
             starts: &starts,
         };
-        self.context.weight_gradient("conv", layer, &outer, self.accumulates())?;
-        self.context.timed("conv", &layer.weights.name, Pass::Dgrad, || {
+        self.context.weight_gradient("conv", parameters, &outer, self.accumulates())?;
+        self.context.timed("conv", &parameters.weights.name, Pass::Dgrad, || {
+            // A row's gradient comes from the later rows of its segment that read it.
             let readers = |row: usize, tap: usize| {
-                let reader = row + layer.weights.taps - 1 - tap;
-                if reader < self.segment(row).1.end { gradient.row(reader) } else { cores.zeros() }
+                let reader = row + last_tap - tap;
+                let (_, segment_rows) = self.segment(row);
+                if reader < segment_rows.end { gradient.row(reader) } else { cores.zeros() }
             };
             // SAFETY: an epilogue has its part of the row to itself.
-            let finish = |row, first, d: &mut [Line]| unsafe { self.backpropagate(backprop, row, first, d) };
-            let mut work = cores.input_gradient(layer, rows, &readers, &finish);
-            work += self.context.buffer_traffic(rows * layer.weights.inputs * (backprop_sweeps(backprop) - 1));
+            let finish = |row, first, d: &mut [Packet]| unsafe { self.backpropagate(backprop, row, first, d) };
+            let mut work = cores.input_gradient(parameters, rows, &readers, &finish);
+            work += self.context.buffer_traffic(rows * parameters.weights.inputs * (backprop_sweeps(backprop) - 1));
             work
         });
         Ok(())

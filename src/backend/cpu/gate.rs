@@ -1,15 +1,18 @@
-//! The six units and their derivatives. Pre-activations alternate: a line of values `A`, then its line of gates `B`.
+//! The six units and their derivatives. Pre-activations alternate: a packet of values `A`, then its packet of gates
+//! `B`.
 
 use super::row::{Row, RowMut};
-use super::simd::{Line, vectorized};
+use super::simd::{Packet, vectorized};
 use crate::tape::Gate;
 
 vectorized! {
-    /// Replaces the start of `lines` with the unit's output.
-    pub(super) fn forward<V>(gate: Gate, lines: &mut [Line]) {
+    /// Replaces the start of `packets` with the unit's output.
+    pub(super) fn forward<V>(gate: Gate, packets: &mut [Packet]) {
         let parts = gate.parts();
-        for index in 0..lines.len() / parts {
-            let (a, b) = (V::load(&lines[parts * index]), V::load(&lines[parts * index + parts - 1]));
+        for index in 0..packets.len() / parts {
+            // For a unit without gates, both are the same packet.
+            let a = V::load(&packets[parts * index]);
+            let b = V::load(&packets[parts * index + parts - 1]);
             let output = match gate {
                 Gate::Glu => a * b.sigmoid(),
                 Gate::Gtu => a.tanh() * b.sigmoid(),
@@ -18,16 +21,21 @@ vectorized! {
                 Gate::Tanh => a.tanh(),
                 Gate::Linear => return,
             };
-            lines[index] = output.line();
+            packets[index] = output.packet();
         }
     }
 
-    /// From the gradient of the unit's output to that of its pre-activations.
-    pub(super) fn backward<V>(gate: Gate, preactivations: Row, gradient: &[Line], target: RowMut) {
-        let (parts, one, mut target) = (gate.parts(), V::splat(1.0), target);
-        for (index, line) in gradient.iter().enumerate() {
-            let (first, last) = (parts * index, parts * index + parts - 1);
-            let (a, b, d): (V, V, V) = (preactivations.load(first), preactivations.load(last), V::load(line));
+    /// Turns the gradient of the unit's output into that of its pre-activations.
+    pub(super) fn backward<V>(gate: Gate, preactivations: Row, gradient: &[Packet], target: RowMut) {
+        let parts = gate.parts();
+        let one = V::splat(1.0);
+        let mut target = target;
+        for (index, packet) in gradient.iter().enumerate() {
+            let first = parts * index;
+            let last = parts * index + parts - 1;
+            let a: V = preactivations.load(first);
+            let b: V = preactivations.load(last);
+            let d: V = V::load(packet);
             // A unit without gates has no use for the second.
             let (d_a, d_b) = match gate {
                 Gate::Glu => {
@@ -35,13 +43,14 @@ vectorized! {
                     (d * open, d * open * a * (one - open))
                 }
                 Gate::Gtu => {
-                    let (value, open) = (a.tanh(), b.sigmoid());
+                    let value = a.tanh();
+                    let open = b.sigmoid();
                     (d * open * (one - value * value), d * open * value * (one - open))
                 }
                 Gate::Bilinear => (d * b, d * a),
                 Gate::Relu => {
-                    let mut passed = *line;
-                    for (d, a) in passed.iter_mut().zip(a.line()) {
+                    let mut passed = *packet;
+                    for (d, a) in passed.iter_mut().zip(a.packet()) {
                         *d = if a > 0.0 { *d } else { 0.0 };
                     }
                     (V::load(&passed), d)

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use memmap2::MmapMut;
 
 use super::row::{Format, Row, RowMut, copy};
-use super::simd::{Isa, LANES, Line, prefetch};
+use super::simd::{Isa, LANES, Packet, prefetch};
 use crate::error::{Error, Result};
 
 /// The size of a huge page. From here on, memory is mapped rather than taken from the heap.
@@ -29,9 +29,10 @@ impl Meter {
     }
 }
 
-/// Lines that start at zero, and take no physical memory until they are touched.
+/// A run of packets that start at zero, and take no physical memory until they are touched.
 pub(super) struct Memory {
-    start: *mut Line,
+    start: *mut Packet,
+    /// The number of packets.
     len: usize,
     _owner: Owner,
     meter: Arc<Meter>,
@@ -49,22 +50,24 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    pub fn new(meter: &Arc<Meter>, lines: usize) -> Result<Memory> {
-        let bytes = lines.saturating_mul(size_of::<Line>());
+    pub fn new(meter: &Arc<Meter>, packets: usize) -> Result<Memory> {
+        let bytes = packets.saturating_mul(size_of::<Packet>());
         let refused = || Error::Device(format!("out of memory: the system refused {} MB more", bytes >> 20));
         let (start, owner) = if bytes < MAPPED_BYTES {
-            let mut floats = bytemuck::try_zeroed_vec::<f32>((lines + 1) * LANES).map_err(|()| refused())?;
-            let start = floats.as_mut_ptr().map_addr(|address| address.next_multiple_of(size_of::<Line>()));
+            // One more packet leaves room to align the start.
+            let mut floats = bytemuck::try_zeroed_vec::<f32>((packets + 1) * LANES).map_err(|()| refused())?;
+            let start = floats.as_mut_ptr().map_addr(|address| address.next_multiple_of(size_of::<Packet>()));
             (start.cast(), Owner::Heap(floats))
         } else {
             let mut map = MmapMut::map_anon(bytes).map_err(|_| refused())?;
-            // Only a hint: it saves page faults at load and TLB misses later.
+            // This is only a hint, which saves page faults at load and TLB misses later.
             #[cfg(target_os = "linux")]
             let _ = map.advise(memmap2::Advice::HugePage);
             (map.as_mut_ptr().cast(), Owner::Mapped(map))
         };
-        meter.peak.fetch_max(meter.held.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-        Ok(Memory { start, len: lines, _owner: owner, meter: meter.clone() })
+        let held = meter.held.fetch_add(bytes, Relaxed) + bytes;
+        meter.peak.fetch_max(held, Relaxed);
+        Ok(Memory { start, len: packets, _owner: owner, meter: meter.clone() })
     }
 
     pub fn len(&self) -> usize {
@@ -72,33 +75,33 @@ impl Memory {
     }
 
     #[inline]
-    pub fn lines(&self, range: Range<usize>) -> &[Line] {
+    pub fn packets(&self, range: Range<usize>) -> &[Packet] {
         // SAFETY: the part is in bounds, and whoever writes promises that nobody reads.
         unsafe { &*part(self.start, self.len, range) }
     }
 
     #[inline]
     pub fn floats(&self, range: Range<usize>) -> &[f32] {
-        // SAFETY: as in `lines`.
+        // SAFETY: as in `packets`.
         unsafe { &*part(self.start.cast(), self.len * LANES, range) }
     }
 
-    pub fn as_mut(&mut self) -> &mut [Line] {
+    pub fn as_mut(&mut self) -> &mut [Packet] {
         // SAFETY: `self` is borrowed exclusively.
-        unsafe { self.lines_mut(0..self.len) }
+        unsafe { self.packets_mut(0..self.len) }
     }
 
     /// # Safety
     /// Nothing else may read or write this part while the result lives.
     #[inline]
     #[expect(clippy::mut_from_ref)]
-    pub unsafe fn lines_mut(&self, range: Range<usize>) -> &mut [Line] {
+    pub unsafe fn packets_mut(&self, range: Range<usize>) -> &mut [Packet] {
         // SAFETY: the part is in bounds, and the caller has it alone.
         unsafe { &mut *part(self.start, self.len, range) }
     }
 
     /// # Safety
-    /// As for [`Memory::lines_mut`].
+    /// As for [`Memory::packets_mut`].
     #[inline]
     #[expect(clippy::mut_from_ref)]
     pub unsafe fn floats_mut(&self, range: Range<usize>) -> &mut [f32] {
@@ -115,7 +118,7 @@ fn part<T>(start: *mut T, len: usize, range: Range<usize>) -> *mut [T] {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.meter.held.fetch_sub(self.len * size_of::<Line>(), Relaxed);
+        self.meter.held.fetch_sub(self.len * size_of::<Packet>(), Relaxed);
     }
 }
 
@@ -125,23 +128,23 @@ pub(super) fn span(start: usize, len: usize) -> Range<usize> {
     start..start + len
 }
 
-/// The distance between rows of `lines`. It avoids multiples of a large power of two, whose rows share cache sets.
-pub(super) const fn stride_for(lines: usize) -> usize {
-    if lines.is_multiple_of(8) { lines + 1 } else { lines }
+/// The distance between rows of `packets`. It avoids multiples of a large power of two, whose rows share cache sets.
+pub(super) const fn stride_for(packets: usize) -> usize {
+    if packets.is_multiple_of(8) { packets + 1 } else { packets }
 }
 
 /// Lends out matrices, and keeps their memory when they are dropped.
 #[derive(Default)]
 pub(super) struct Arena {
     pub meter: Arc<Meter>,
-    /// Smallest first.
+    /// The blocks that are not lent out, smallest first.
     free: Mutex<Vec<Memory>>,
 }
 
 impl Arena {
-    /// The contents are whatever the last user left.
-    pub fn matrix(&self, rows: usize, lines: usize, format: Format) -> Result<Matrix<'_>> {
-        let stride = stride_for(format.packed(lines));
+    /// Lends a matrix, whose contents are whatever the last user left.
+    pub fn matrix(&self, rows: usize, packets: usize, format: Format) -> Result<Matrix<'_>> {
+        let stride = stride_for(format.packed(packets));
         let needed = rows.saturating_mul(stride);
         let mut free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
         // Only blocks of a similar size count, or a small matrix could take the block that a large one needs next.
@@ -156,19 +159,19 @@ impl Arena {
             }
             Memory::new(&self.meter, needed.saturating_add(needed / 16))?
         };
-        Ok(Matrix { memory: Some(memory), arena: self, rows, lines, format, stride })
+        Ok(Matrix { memory: Some(memory), arena: self, rows, packets, format, stride })
     }
 }
 
-/// Rows of `lines` lines each.
+/// Rows of `packets` packets each.
 pub(super) struct Matrix<'a> {
-    /// `None` only while it is dropped.
+    /// This is `None` only while the matrix is dropped.
     memory: Option<Memory>,
     arena: &'a Arena,
     pub rows: usize,
-    pub lines: usize,
+    pub packets: usize,
     format: Format,
-    /// In lines of memory.
+    /// The distance between rows, in packets of memory.
     stride: usize,
 }
 
@@ -179,65 +182,68 @@ impl Matrix<'_> {
     }
 
     /// All rows, and the distance between them.
-    pub fn whole(&self) -> (&[Line], usize) {
-        (self.memory().lines(0..self.rows * self.stride), self.stride)
+    pub fn whole(&self) -> (&[Packet], usize) {
+        (self.memory().packets(0..self.rows * self.stride), self.stride)
     }
 
     /// Asks for the same part of a later row. An epilogue visits short pieces of rows, which processors do not foresee.
     #[inline]
-    pub fn prefetch_after(&self, row: usize, lines: Range<usize>) {
+    pub fn prefetch_after(&self, row: usize, packets: Range<usize>) {
         const ROWS_AHEAD: usize = 2;
-        let words = self.words(row + ROWS_AHEAD, lines);
-        (words.start / LANES..words.end.div_ceil(LANES))
-            .for_each(|line| prefetch(self.memory().start.wrapping_add(line)));
+        let words = self.words(row + ROWS_AHEAD, packets);
+        for packet in words.start / LANES..words.end.div_ceil(LANES) {
+            prefetch(self.memory().start.wrapping_add(packet));
+        }
     }
 
     #[inline]
-    fn words(&self, row: usize, lines: Range<usize>) -> Range<usize> {
-        assert!(lines.end <= self.lines);
-        let words = self.format.words(lines);
+    fn words(&self, row: usize, packets: Range<usize>) -> Range<usize> {
+        assert!(packets.end <= self.packets);
+        let words = self.format.words(packets);
         span(row * self.stride * LANES + words.start, words.len())
     }
 
     #[inline]
     pub fn row(&self, row: usize) -> Row<'_> {
-        self.part(row, 0..self.lines)
+        self.part(row, 0..self.packets)
     }
 
     #[inline]
-    pub fn part(&self, row: usize, lines: Range<usize>) -> Row<'_> {
-        Row { words: self.memory().floats(self.words(row, lines)), format: self.format }
+    pub fn part(&self, row: usize, packets: Range<usize>) -> Row<'_> {
+        Row { words: self.memory().floats(self.words(row, packets)), format: self.format }
     }
 
     /// # Safety
-    /// As for [`Memory::lines_mut`].
+    /// As for [`Memory::packets_mut`].
     #[inline]
-    pub unsafe fn part_mut(&self, row: usize, lines: Range<usize>) -> RowMut<'_> {
+    pub unsafe fn part_mut(&self, row: usize, packets: Range<usize>) -> RowMut<'_> {
         // SAFETY: the caller's promise.
-        RowMut { words: unsafe { self.memory().floats_mut(self.words(row, lines)) }, format: self.format }
+        let words = unsafe { self.memory().floats_mut(self.words(row, packets)) };
+        RowMut { words, format: self.format }
     }
 
     /// Single values of a matrix in f32.
     ///
     /// # Safety
-    /// As for [`Memory::lines_mut`].
+    /// As for [`Memory::packets_mut`].
     #[inline]
     #[expect(clippy::mut_from_ref)]
     pub unsafe fn floats_mut(&self, row: usize, floats: Range<usize>) -> &mut [f32] {
-        assert!(self.format == Format::F32 && floats.end <= self.lines * LANES);
+        assert!(self.format == Format::F32 && floats.end <= self.packets * LANES);
         // SAFETY: the caller's promise.
         unsafe { self.memory().floats_mut(span(row * self.stride * LANES + floats.start, floats.len())) }
     }
 
-    /// Stores `values` in `row`, from line `first` on.
+    /// Stores `values` in `row`, from packet `first` on.
     ///
     /// # Safety
-    /// As for [`Memory::lines_mut`].
+    /// As for [`Memory::packets_mut`].
     #[inline]
-    pub unsafe fn write(&self, isa: &Isa, row: usize, first: usize, values: &[Line]) {
+    pub unsafe fn write(&self, isa: &Isa, row: usize, first: usize, values: &[Packet]) {
         self.prefetch_after(row, span(first, values.len()));
         // SAFETY: the caller's promise.
-        copy(isa, Row::of(values), unsafe { self.part_mut(row, span(first, values.len())) });
+        let target = unsafe { self.part_mut(row, span(first, values.len())) };
+        copy(isa, Row::of(values), target);
     }
 }
 

@@ -12,11 +12,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::memory::{Memory, Meter};
-use super::simd::Line;
+use super::simd::Packet;
 use crate::error::{Error, Result};
 
-/// Looks at a flag before a waiting thread starts to offer its core to others.
+/// How often a waiting thread looks at its flag before it starts to offer its core to others.
 const SPINS: usize = 256;
+/// How long an idle worker stays awake.
 const AWAKE: Duration = Duration::from_micros(200);
 /// Roughly how many floats make a task of a memory-bound job worth handing over.
 const TASK_FLOATS: usize = 1 << 14;
@@ -24,7 +25,7 @@ const TASK_FLOATS: usize = 1 << 14;
 pub(super) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    /// The caller's. Its lock also keeps jobs from overlapping.
+    /// The calling thread's scratch memory. Its lock also keeps jobs from overlapping.
     scratch: Mutex<Memory>,
 }
 
@@ -32,35 +33,43 @@ pub(super) struct Pool {
 struct Shared {
     /// A [`Job`] on the caller's stack, or null.
     job: AtomicPtr<()>,
-    /// Counts jobs.
+    /// The number of jobs so far. A change wakes the workers.
     epoch: AtomicUsize,
-    /// Workers that may be looking at `job`.
+    /// How many workers may be looking at `job`.
     inside: AtomicUsize,
     closed: AtomicBool,
 }
 
 struct Job<'a> {
-    task: &'a (dyn Fn(usize, &mut [Line]) + Sync),
+    task: &'a (dyn Fn(usize, &mut [Packet]) + Sync),
     count: usize,
     next: AtomicUsize,
     panicked: AtomicBool,
 }
 
 impl Job<'_> {
-    fn drain(&self, scratch: &mut [Line]) {
-        let claims = std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed)).take_while(|&index| index < self.count);
-        if catch_unwind(AssertUnwindSafe(|| claims.for_each(|index| (self.task)(index, scratch)))).is_err() {
+    /// Claims tasks and runs them until none is left.
+    fn drain(&self, scratch: &mut [Packet]) {
+        let work = || loop {
+            let index = self.next.fetch_add(1, Relaxed);
+            if index >= self.count {
+                break;
+            }
+            (self.task)(index, scratch);
+        };
+        if catch_unwind(AssertUnwindSafe(work)).is_err() {
             self.panicked.store(true, Relaxed);
         }
     }
 }
 
 impl Pool {
-    pub fn new(threads: usize, scratch_lines: usize, meter: &Arc<Meter>) -> Result<Pool> {
-        let scratch = Mutex::new(Memory::new(meter, scratch_lines)?);
+    pub fn new(threads: usize, scratch_packets: usize, meter: &Arc<Meter>) -> Result<Pool> {
+        let scratch = Mutex::new(Memory::new(meter, scratch_packets)?);
         let mut pool = Pool { shared: Arc::default(), workers: Vec::new(), scratch };
         for index in 1..threads {
-            let (shared, scratch) = (pool.shared.clone(), Memory::new(meter, scratch_lines)?);
+            let shared = pool.shared.clone();
+            let scratch = Memory::new(meter, scratch_packets)?;
             let worker = thread::Builder::new().name(format!("gcnn-{index}")).spawn(move || shared.serve(scratch));
             pool.workers.push(worker.map_err(|why| Error::Device(format!("cannot start {threads} threads: {why}")))?);
         }
@@ -72,15 +81,20 @@ impl Pool {
     }
 
     /// Calls `task` once for each index below `count`, with its thread's scratch memory. Tasks start no jobs.
-    pub fn run(&self, count: usize, task: &(dyn Fn(usize, &mut [Line]) + Sync)) {
+    pub fn run(&self, count: usize, task: &(dyn Fn(usize, &mut [Packet]) + Sync)) {
         let mut scratch = self.scratch.lock().unwrap_or_else(PoisonError::into_inner);
         if count <= 1 || self.workers.is_empty() {
-            return (0..count).for_each(|index| task(index, scratch.as_mut()));
+            for index in 0..count {
+                task(index, scratch.as_mut());
+            }
+            return;
         }
         let job = Job { task, count, next: AtomicUsize::new(0), panicked: AtomicBool::new(false) };
         self.shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
         self.shared.epoch.fetch_add(1, SeqCst);
-        self.workers.iter().take(count - 1).for_each(|worker| worker.thread().unpark());
+        for worker in self.workers.iter().take(count - 1) {
+            worker.thread().unpark();
+        }
         job.drain(scratch.as_mut());
         self.shared.job.store(std::ptr::null_mut(), SeqCst);
         wait_until(|| self.shared.inside.load(SeqCst) == 0, thread::yield_now);
@@ -89,12 +103,15 @@ impl Pool {
 
     /// Covers `0..count` with ranges of items, each of which touches about `floats` floats. The ranges do not depend
     /// on the number of threads.
-    pub fn split(&self, count: usize, floats: usize, task: &(dyn Fn(Range<usize>, &mut [Line]) + Sync)) {
+    pub fn split(&self, count: usize, floats: usize, task: &(dyn Fn(Range<usize>, &mut [Packet]) + Sync)) {
         let size = items_per_task(floats);
-        self.run(count.div_ceil(size), &|index, scratch| task(index * size..count.min((index + 1) * size), scratch));
+        self.run(count.div_ceil(size), &|index, scratch| {
+            let first = index * size;
+            task(first..count.min(first + size), scratch);
+        });
     }
 
-    /// As [`Pool::split`], for items of `item_len` values of `output`. A task gets its first item's index.
+    /// Does what [`Pool::split`] does, for items of `item_len` values of `output`. A task gets its first item's index.
     pub fn split_mut<T: Send>(
         &self,
         output: &mut [T],
@@ -104,7 +121,8 @@ impl Pool {
     ) {
         let size = items_per_task(floats);
         let chunks = output.chunks_mut(size * item_len).enumerate();
-        let (count, chunks) = (chunks.len(), Mutex::new(chunks));
+        let count = chunks.len();
+        let chunks = Mutex::new(chunks);
         self.run(count, &|_, _| {
             let claimed = chunks.lock().unwrap_or_else(PoisonError::into_inner).next();
             let (index, chunk) = claimed.expect("there is a chunk for each task");

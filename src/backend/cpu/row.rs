@@ -4,8 +4,9 @@
 
 use std::ops::Range;
 
-use super::simd::{HalfLine, LANES, Line, Vector, vectorized};
+use super::simd::{HalfPacket, LANES, Packet, Vector, vectorized};
 
+/// The number format of a row in memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Format {
     F32,
@@ -23,20 +24,30 @@ impl Format {
     /// How many values a word holds.
     #[inline(always)]
     pub fn per_word(self) -> usize {
-        1 << self as usize
+        match self {
+            Format::F32 => 1,
+            Format::Bf16 => 2,
+        }
     }
 
-    /// The words that `values` values take; or the lines of memory that so many lines take.
+    /// The words that `values` values take; or the packets of memory that so many packets take.
     #[inline(always)]
     pub fn packed(self, values: usize) -> usize {
-        (values + self as usize) >> self as usize
+        // Each arm divides by a constant, since inner loops call this.
+        match self {
+            Format::F32 => values,
+            Format::Bf16 => values.div_ceil(2),
+        }
     }
 
-    /// Where `lines` of a row are among its words.
+    /// Where `packets` of a row are among its words.
     #[inline(always)]
-    pub fn words(self, lines: Range<usize>) -> Range<usize> {
-        let per_line = LANES >> self as usize;
-        lines.start * per_line..lines.end * per_line
+    pub fn words(self, packets: Range<usize>) -> Range<usize> {
+        let per_packet = match self {
+            Format::F32 => LANES,
+            Format::Bf16 => LANES / 2,
+        };
+        packets.start * per_packet..packets.end * per_packet
     }
 }
 
@@ -52,38 +63,38 @@ pub(super) struct RowMut<'a> {
 }
 
 impl<'a> Row<'a> {
-    pub fn of(lines: &'a [Line]) -> Row<'a> {
-        Row { words: lines.as_flattened(), format: Format::F32 }
+    pub fn of(packets: &'a [Packet]) -> Row<'a> {
+        Row { words: packets.as_flattened(), format: Format::F32 }
     }
 
     #[inline(always)]
-    pub fn lines(self) -> usize {
+    pub fn packets(self) -> usize {
         self.words.len() * self.format.per_word() / LANES
     }
 
     #[inline(always)]
-    pub fn part(self, lines: Range<usize>) -> Row<'a> {
-        Row { words: &self.words[self.format.words(lines)], ..self }
+    pub fn part(self, packets: Range<usize>) -> Row<'a> {
+        Row { words: &self.words[self.format.words(packets)], ..self }
     }
 
     #[inline(always)]
-    pub fn load<V: Vector>(self, line: usize) -> V {
+    pub fn load<V: Vector>(self, packet: usize) -> V {
         match self.format {
-            Format::F32 => V::load(&self.words.as_chunks().0[line]),
-            Format::Bf16 => V::widen(self.half_line(line)),
+            Format::F32 => V::load(&self.words.as_chunks().0[packet]),
+            Format::Bf16 => V::widen(self.half_packet(packet)),
         }
     }
 
-    /// Of a row in bf16.
+    /// One packet of a row that is in bf16, as it is stored.
     #[inline(always)]
-    pub fn half_line(self, line: usize) -> HalfLine {
-        bytemuck::must_cast::<[f32; LANES / 2], _>(self.words.as_chunks().0[line])
+    pub fn half_packet(self, packet: usize) -> HalfPacket {
+        bytemuck::must_cast::<[f32; LANES / 2], _>(self.words.as_chunks().0[packet])
     }
 }
 
 impl<'a> RowMut<'a> {
-    pub fn of(lines: &'a mut [Line]) -> RowMut<'a> {
-        RowMut { words: lines.as_flattened_mut(), format: Format::F32 }
+    pub fn of(packets: &'a mut [Packet]) -> RowMut<'a> {
+        RowMut { words: packets.as_flattened_mut(), format: Format::F32 }
     }
 
     #[inline(always)]
@@ -92,15 +103,17 @@ impl<'a> RowMut<'a> {
     }
 
     #[inline(always)]
-    pub fn load<V: Vector>(&self, line: usize) -> V {
-        self.shared().load(line)
+    pub fn load<V: Vector>(&self, packet: usize) -> V {
+        self.shared().load(packet)
     }
 
     #[inline(always)]
-    pub fn store<V: Vector>(&mut self, line: usize, values: V) {
+    pub fn store<V: Vector>(&mut self, packet: usize, values: V) {
         match self.format {
-            Format::F32 => self.words.as_chunks_mut().0[line] = values.line(),
-            Format::Bf16 => self.words.as_chunks_mut::<{ LANES / 2 }>().0[line] = bytemuck::must_cast(values.narrow()),
+            Format::F32 => self.words.as_chunks_mut().0[packet] = values.packet(),
+            Format::Bf16 => {
+                self.words.as_chunks_mut::<{ LANES / 2 }>().0[packet] = bytemuck::must_cast(values.narrow())
+            }
         }
     }
 
@@ -115,11 +128,11 @@ impl<'a> RowMut<'a> {
 }
 
 vectorized! {
-    /// Converts where the formats differ.
+    /// Copies a row, and converts it where the formats differ.
     pub(super) fn copy<V>(source: Row, target: RowMut) {
         let mut target = target;
-        for line in 0..source.lines() {
-            target.store(line, source.load::<V>(line));
+        for packet in 0..source.packets() {
+            target.store(packet, source.load::<V>(packet));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::memory::{Memory, Meter, span};
 use super::row::{Format, Row, RowMut, copy};
-use super::simd::{Isa, Line, lines_for};
+use super::simd::{Isa, Packet, packets_for};
 use crate::backend::Carried;
 use crate::error::{Result, ensure};
 use crate::tape::{Network, WeightsId};
@@ -13,22 +13,23 @@ use crate::tensor::Role;
 
 /// Where each row of a state lies.
 pub(super) struct StateLayout {
-    /// The softmax's last input comes last.
+    /// One slot for each row, with the softmax's last input at the end.
     slots: Vec<Slot>,
     /// Each of the network's weights has the slots from this one on.
     first_slots: Vec<usize>,
 }
 
+/// The place of one row in a state.
 #[derive(Clone, Copy)]
 pub(super) struct Slot {
     first_word: usize,
-    pub lines: usize,
+    pub packets: usize,
     format: Format,
 }
 
 impl Slot {
     fn words(self) -> Range<usize> {
-        span(self.first_word, self.format.words(0..self.lines).len())
+        span(self.first_word, self.format.words(0..self.packets).len())
     }
 
     pub fn of(self, state: &Memory) -> Row<'_> {
@@ -36,10 +37,11 @@ impl Slot {
     }
 
     /// # Safety
-    /// As for [`Memory::lines_mut`].
+    /// As for [`Memory::packets_mut`].
     pub unsafe fn of_mut(self, state: &Memory) -> RowMut<'_> {
         // SAFETY: the caller's promise.
-        RowMut { words: unsafe { state.floats_mut(self.words()) }, format: self.format }
+        let words = unsafe { state.floats_mut(self.words()) };
+        RowMut { words, format: self.format }
     }
 }
 
@@ -48,11 +50,19 @@ impl StateLayout {
         let mut layout = StateLayout { slots: Vec::new(), first_slots: Vec::new() };
         for weights in &network.weights {
             layout.first_slots.push(layout.slots.len());
-            if weights.role == Role::LstmRecurrent {
-                layout.push(weights.inputs, format);
-                layout.push(weights.inputs, Format::F32);
+            match weights.role {
+                Role::LstmRecurrent => {
+                    // These are `h` and `c`.
+                    layout.push(weights.inputs, format);
+                    layout.push(weights.inputs, Format::F32);
+                }
+                Role::Convolution => {
+                    for _ in 1..weights.taps {
+                        layout.push(weights.inputs, format);
+                    }
+                }
+                Role::Embedding | Role::Linear | Role::LstmInput => {}
             }
-            (1..weights.taps).for_each(|_| layout.push(weights.inputs, format));
         }
         layout.push(network.widths[network.softmax.input], format);
         layout
@@ -60,7 +70,7 @@ impl StateLayout {
 
     fn push(&mut self, width: usize, format: Format) {
         let first_word = self.slots.last().map_or(0, |slot| slot.words().end);
-        self.slots.push(Slot { first_word, lines: lines_for(width), format });
+        self.slots.push(Slot { first_word, packets: packets_for(width), format });
     }
 
     /// A convolution's rows are its last inputs, oldest first. An LSTM's recurrent weights have `h` and `c`.
@@ -74,29 +84,31 @@ impl StateLayout {
     }
 
     pub fn allocate(&self, meter: &Arc<Meter>) -> Result<Memory> {
-        Memory::new(meter, lines_for(self.output().words().end))
+        Memory::new(meter, packets_for(self.output().words().end))
     }
 
-    /// Every row in f32, so that either precision can import it.
+    /// Writes every row in f32, so that either precision can import it.
     pub fn export(&self, isa: &Isa, state: &Carried) -> Vec<u8> {
         let mut bytes = Vec::new();
         for slot in &self.slots {
-            let mut lines = vec![Line::default(); slot.lines];
-            copy(isa, slot.of(open(state)), RowMut::of(&mut lines));
-            bytes.extend_from_slice(bytemuck::cast_slice(&lines));
+            let mut packets = vec![Packet::default(); slot.packets];
+            copy(isa, slot.of(open(state)), RowMut::of(&mut packets));
+            bytes.extend_from_slice(bytemuck::cast_slice(&packets));
         }
         bytes
     }
 
     pub fn import(&self, isa: &Isa, meter: &Arc<Meter>, bytes: &[u8]) -> Result<Carried> {
-        let expected = self.slots.iter().map(|slot| slot.lines).sum::<usize>() * size_of::<Line>();
+        let expected = self.slots.iter().map(|slot| slot.packets).sum::<usize>() * size_of::<Packet>();
         ensure!(bytes.len() == expected, "a state of this model has {expected} bytes, not {}", bytes.len());
-        let (lines, state) = (bytemuck::pod_collect_to_vec::<_, Line>(bytes), self.allocate(meter)?);
+        let packets = bytemuck::pod_collect_to_vec::<_, Packet>(bytes);
+        let state = self.allocate(meter)?;
         let mut first = 0;
         for slot in &self.slots {
             // SAFETY: nothing else has the new state yet.
-            copy(isa, Row::of(&lines[span(first, slot.lines)]), unsafe { slot.of_mut(&state) });
-            first += slot.lines;
+            let target = unsafe { slot.of_mut(&state) };
+            copy(isa, Row::of(&packets[span(first, slot.packets)]), target);
+            first += slot.packets;
         }
         Ok(Arc::new(state))
     }

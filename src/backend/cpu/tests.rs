@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use super::simd::TileShape;
+use super::row::Format;
+use super::simd::{Isa, TileShape};
 use super::*;
 use crate::backend::profile::Pass;
 use crate::backend::{Dropout, Update};
+use crate::error::Error;
 use crate::random::Rng;
 use crate::tape::{Gate, Tape};
 
@@ -14,7 +16,7 @@ const FORMATS: [Format; 2] = [Format::F32, Format::Bf16];
 const LEARN: Learn = Learn { dropout: Dropout::OFF, loss_scale: 0.01, accumulate: false, update: None };
 const UPDATE: Update = Update { lr: 0.5, momentum: 0.9, clip: 0.1, weight_decay: 0.01 };
 
-/// Every kind of step, at widths that end inside a line and sums that take several slabs.
+/// A network with every kind of fused operation, at widths that end inside a packet and sums that take several slabs.
 fn network() -> Result<Network> {
     let mut tape = Tape::new(WORDS)?;
     let x = tape.embed("embedding", 21)?;
@@ -68,7 +70,8 @@ fn read_all(cpu: &mut Cpu, store: Store) -> Vec<f32> {
 
 #[test]
 fn gradients_match_finite_differences() {
-    let (mut cpu, batch) = (cpu(), batch(&[0..30, 30..31, 31..50]));
+    let mut cpu = cpu();
+    let batch = batch(&[0..30, 30..31, 31..50]);
     let learn = Learn { dropout: Dropout::new(0.2, 1, 0), ..LEARN };
     for (id, field) in fields(&cpu).into_iter().filter(|&(_, field)| field != Field::Gain) {
         cpu.learn(&batch, &mut [], &learn).unwrap();
@@ -127,8 +130,10 @@ fn states_continue_a_sequence_and_give_its_next_word() {
             let logprobs = cpu.run(&batch, &mut states, None).unwrap();
             assert_eq!(logprobs, [&whole[0][piece.clone()], &whole[1][piece.clone()]].concat());
 
-            let (state, word) = ([states[0].clone().unwrap()], batch.targets[piece.len() - 1]);
-            let (softmax, head) = (cpu.network.softmax.clone(), cpu.cluster_logprobs(&state, None).unwrap());
+            let state = [states[0].clone().unwrap()];
+            let word = batch.targets[piece.len() - 1];
+            let softmax = cpu.network.softmax.clone();
+            let head = cpu.cluster_logprobs(&state, None).unwrap();
             let next = match softmax.tail_of(word) {
                 None => head[word as usize],
                 Some(tail) => {
@@ -144,7 +149,8 @@ fn states_continue_a_sequence_and_give_its_next_word() {
 #[test]
 fn a_state_from_either_precision_continues_in_both() {
     let mut cpus = FORMATS.map(|format| cpu_with(Isa::available()[0], format, 1));
-    let (prefix, rest) = (batch(&[0..9, 20..22]), batch(&[9..14, 22..27]));
+    let prefix = batch(&[0..9, 20..22]);
+    let rest = batch(&[9..14, 22..27]);
     for maker in 0..FORMATS.len() {
         let mut states = [None, None];
         cpus[maker].run(&prefix, &mut states, None).unwrap();
@@ -199,7 +205,8 @@ fn accumulated_passes_equal_one_batch() {
 #[test]
 fn chunks_of_tokens_and_of_logits_add_up() {
     // A head of 300 words is chunked at about 3,500 rows, and a weight gradient at 1,024.
-    let (mut cpu, pieces) = (cpu(), [0..950, 950..1900, 1900..2850, 2850..3800]);
+    let mut cpu = cpu();
+    let pieces = [0..950, 950..1900, 1900..2850, 2850..3800];
     let learn = Learn { loss_scale: 1.0 / 3800.0, ..LEARN };
     let whole = cpu.learn(&batch(&pieces), &mut [], &learn).unwrap().loss;
     let expected = read_all(&mut cpu, Store::Gradients);
@@ -225,9 +232,14 @@ fn momentum_never_becomes_subnormal() {
 
 #[test]
 fn memory_settles_and_scoring_takes_no_gradients() {
-    let (mut cpu, batch) = (cpu(), batch(&[0..40, 40..50]));
+    let mut cpu = cpu();
+    let batch = batch(&[0..40, 40..50]);
     cpu.run(&batch, &mut [], None).unwrap();
-    assert!(cpu.layers.iter().all(|layer| layer.store(Store::Gradients).or(layer.store(Store::Momentum)).is_none()));
+    assert!(
+        cpu.parameter_sets
+            .iter()
+            .all(|parameters| parameters.store(Store::Gradients).or(parameters.store(Store::Momentum)).is_none())
+    );
     let peaks = [(); 6].map(|()| {
         cpu.learn(&batch, &mut [], &Learn { update: Some(UPDATE), ..LEARN }).unwrap();
         cpu.peak_bytes()
@@ -254,7 +266,8 @@ fn a_transposed_matrix_lands_in_row_order() {
         let x = tape.conv("glu", x, width, taps, Gate::Glu).unwrap();
         let network = Arc::new(tape.adaptive_softmax("output", x, &[300]).unwrap());
         let id = network.weights.iter().position(|weights| weights.name == "glu").unwrap();
-        let (outputs, row_len) = (2 * width, taps * inputs);
+        let outputs = 2 * width;
+        let row_len = taps * inputs;
         let matrix: Vec<f32> = (0..outputs * row_len).map(|index| index as f32).collect();
         let expected: Vec<f32> = (0..matrix.len()).map(|at| matrix[at % row_len * outputs + at / row_len]).collect();
         for isa in Isa::available() {

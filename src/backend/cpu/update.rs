@@ -2,111 +2,125 @@
 //! normalisation's gradient, clipping, the Nesterov step and repacking, while they are in cache.
 
 use super::memory::span;
-use super::parameters::{Layer, dot, inverse_norm};
+use super::parameters::{ParameterSet, dot, inverse_norm};
 use super::pass::Context;
 use super::simd::{Isa, LANES, SUBNORMAL_GUARD, vectorized};
 use crate::backend::Update;
 use crate::backend::profile::{Pass, Work};
-use crate::tensor::{Field, Role};
+use crate::tensor::Field;
 
 /// Returns the gradient's norm, and whether the parameters changed.
 pub(super) fn update(context: &Context, update: &Update, loss_is_finite: bool) -> (f64, bool) {
-    let Context { cores, layers, .. } = *context;
+    let Context { cores, parameter_sets, .. } = *context;
     let mut square = 0.0;
-    for layer in layers {
-        context.timed("update_norm", &layer.weights.name, Pass::Update, || {
-            let mut squares = vec![0.0; layer.output_lines()];
-            cores.pool.split_mut(&mut squares, 1, LANES * layer.weights.row_len(), &|first, squares| {
+    for parameters in parameter_sets {
+        context.timed("update_norm", &parameters.weights.name, Pass::Update, || {
+            let mut squares = vec![0.0; parameters.output_packets()];
+            cores.pool.split_mut(&mut squares, 1, LANES * parameters.weights.row_len(), &|first, squares| {
                 for (offset, square) in squares.iter_mut().enumerate() {
-                    // SAFETY: tasks have different lines.
-                    *square = unsafe { measure(&cores.isa, layer, first + offset) };
+                    // SAFETY: tasks have different packets.
+                    *square = unsafe { measure(&cores.isa, parameters, first + offset) };
                 }
             });
             square += squares.iter().sum::<f64>();
-            traffic(layer, 1 + usize::from(layer.weights.normalized))
+            traffic(parameters, 1 + usize::from(parameters.weights.normalized))
         });
     }
     let norm = square.sqrt();
     let applies = loss_is_finite && norm.is_finite();
-    let clip = if update.clip > 0.0 { (f64::from(update.clip) / (norm + 1e-6)).min(1.0) as f32 } else { 1.0 };
-    for layer in layers {
-        context.timed("update_step", &layer.weights.name, Pass::Update, || {
+    let mut clip = 1.0;
+    if update.clip > 0.0 {
+        clip = (f64::from(update.clip) / (norm + 1e-6)).min(1.0) as f32;
+    }
+    for parameters in parameter_sets {
+        context.timed("update_step", &parameters.weights.name, Pass::Update, || {
             if !applies {
                 return Work::default();
             }
-            cores.pool.split(layer.output_lines(), LANES * layer.weights.row_len(), &|lines, _| {
-                // SAFETY: tasks have different lines.
-                lines.for_each(|line| unsafe { step(&cores.isa, layer, line, update, clip) });
+            cores.pool.split(parameters.output_packets(), LANES * parameters.weights.row_len(), &|packets, _| {
+                for packet in packets {
+                    // SAFETY: tasks have different packets.
+                    unsafe { step(&cores.isa, parameters, packet, update, clip) };
+                }
             });
             // Three arrays are read and two written, and then the two packed copies.
-            traffic(layer, 5 + if layer.weights.role == Role::Embedding { 0 } else { layer.format.packed(2) })
+            let packed_sweeps = if parameters.weights.role.is_multiplied() { parameters.format.packed(2) } else { 0 };
+            traffic(parameters, 5 + packed_sweeps)
         });
     }
     (norm, applies)
 }
 
-fn traffic(layer: &Layer, sweeps: usize) -> Work {
-    Context::traffic(sweeps * layer.weights.len(Field::Matrix))
+fn traffic(parameters: &ParameterSet, sweeps: usize) -> Work {
+    Context::traffic(sweeps * parameters.weights.len(Field::Matrix))
 }
 
-/// The squared norm of the gradient of one line of columns. Also sets the gradient of their gains.
+/// Returns the squared norm of the gradient of one packet of columns, and sets the gradient of their gains.
 ///
 /// # Safety
-/// Nothing else may use that line's gradients meanwhile.
-unsafe fn measure(isa: &Isa, layer: &Layer, line: usize) -> f64 {
-    let (outputs, row_len, gradients) = (layer.outputs_in(line), layer.weights.row_len(), layer.gradients());
+/// Nothing else may use that packet's gradients meanwhile.
+unsafe fn measure(isa: &Isa, parameters: &ParameterSet, packet: usize) -> f64 {
+    let outputs = parameters.outputs_in(packet);
+    let row_len = parameters.weights.row_len();
+    let gradients = parameters.gradients();
     let square = |field, range| {
         let values = gradients.part(field, range);
         dot(isa, values, values)
     };
-    let mut total = if layer.weights.biased { square(Field::Bias, outputs.clone()) } else { 0.0 };
-    if !layer.weights.normalized {
+    let mut total = if parameters.weights.biased { square(Field::Bias, outputs.clone()) } else { 0.0 };
+    if !parameters.weights.normalized {
         return total + square(Field::Matrix, outputs.start * row_len..outputs.end * row_len);
     }
     for output in outputs {
         let place = span(output * row_len, row_len);
-        let row = layer.values.part(Field::Matrix, place.clone());
+        let row = parameters.values.part(Field::Matrix, place.clone());
         let inverse = f64::from(inverse_norm(isa, row));
         // The gain takes the gradient along the row, and the row takes the rest, scaled.
         let along = dot(isa, gradients.part(Field::Matrix, place.clone()), row) * inverse;
-        let scale = f64::from(layer.values.part(Field::Gain, span(output, 1))[0]) * inverse;
-        total += along * along + scale * scale * (square(Field::Matrix, place) - along * along).abs();
+        let scale = f64::from(parameters.values.part(Field::Gain, span(output, 1))[0]) * inverse;
+        let across_squared = (square(Field::Matrix, place) - along * along).abs();
+        total += along * along + scale * scale * across_squared;
         // SAFETY: the caller's promise.
         unsafe { gradients.part_mut(Field::Gain, span(output, 1))[0] = along as f32 };
     }
     total
 }
 
+/// Updates the parameters of one packet of columns, and packs them again.
+///
 /// # Safety
-/// Nothing else may use that line's parameters, momentum or packed weights meanwhile.
-unsafe fn step(isa: &Isa, layer: &Layer, line: usize, update: &Update, clip: f32) {
-    let (outputs, row_len, gradients) = (layer.outputs_in(line), layer.weights.row_len(), layer.gradients());
+/// Nothing else may use that packet's parameters, momentum or packed weights meanwhile.
+unsafe fn step(isa: &Isa, parameters: &ParameterSet, packet: usize, update: &Update, clip: f32) {
+    let outputs = parameters.outputs_in(packet);
+    let row_len = parameters.weights.row_len();
+    let gradients = parameters.gradients();
     let apply = |field, place: std::ops::Range<usize>, mix| {
         // SAFETY: the caller's promise.
-        let (values, momentum) =
-            unsafe { (layer.values.part_mut(field, place.clone()), layer.momentum().part_mut(field, place.clone())) };
+        let values = unsafe { parameters.values.part_mut(field, place.clone()) };
+        // SAFETY: as above.
+        let momentum = unsafe { parameters.momentum().part_mut(field, place.clone()) };
         nesterov(isa, values, momentum, gradients.part(field, place), mix, update);
     };
-    if layer.weights.normalized {
+    if parameters.weights.normalized {
         for output in outputs.clone() {
             let place = span(output * row_len, row_len);
-            let inverse = inverse_norm(isa, layer.values.part(Field::Matrix, place.clone()));
-            let scale = clip * layer.values.part(Field::Gain, span(output, 1))[0] * inverse;
+            let inverse = inverse_norm(isa, parameters.values.part(Field::Matrix, place.clone()));
+            let scale = clip * parameters.values.part(Field::Gain, span(output, 1))[0] * inverse;
             let along = gradients.part(Field::Gain, span(output, 1))[0];
             apply(Field::Matrix, place, [scale, -scale * along * inverse]);
         }
     } else {
         apply(Field::Matrix, outputs.start * row_len..outputs.end * row_len, [clip, 0.0]);
     }
-    for field in layer.weights.fields().filter(|&field| field != Field::Matrix) {
+    for field in parameters.weights.fields().filter(|&field| field != Field::Matrix) {
         apply(field, outputs.clone(), [clip, 0.0]);
     }
     // SAFETY: the caller's promise.
-    unsafe { layer.pack(isa, line) };
+    unsafe { parameters.pack(isa, packet) };
 }
 
 vectorized! {
-    /// Steps down `mix[0] · gradient + mix[1] · value`.
+    /// Takes one Nesterov step, whose gradient is `mix[0] · gradient + mix[1] · value`.
     fn nesterov<V>(values: &mut [f32], velocities: &mut [f32], gradients: &[f32], mix: [f32; 2], update: &Update) {
         let Update { lr, momentum, weight_decay, .. } = *update;
         let decay = lr * weight_decay;

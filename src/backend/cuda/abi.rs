@@ -23,8 +23,10 @@ macro_rules! shared_structs {
             $(
                 text += &format!("static_assert(sizeof({}) == {});\n", stringify!($name), size_of::<$name>());
                 $(
-                    let (name, field) = (stringify!($name), stringify!($field));
-                    let (offset, size) = (std::mem::offset_of!($name, $field), size_of::<$type>());
+                    let name = stringify!($name);
+                    let field = stringify!($field);
+                    let offset = std::mem::offset_of!($name, $field);
+                    let size = size_of::<$type>();
                     text += &format!("static_assert(offsetof({name}, {field}) == {offset});\n");
                     text += &format!("static_assert(sizeof({name}::{field}) == {size});\n");
                 )*
@@ -202,28 +204,32 @@ impl Matrix {
     }
 
     pub fn slice_rows(&self, first: usize, rows: usize) -> Matrix {
-        Matrix { data: self.data + Matrix { rows: first as i32, ..*self }.bytes() as u64, rows: rows as i32, ..*self }
+        let skipped = Matrix { rows: first as i32, ..*self };
+        Matrix { data: self.data + skipped.bytes() as u64, rows: rows as i32, ..*self }
     }
 }
 
-/// Epilogues work on 32 columns at a time.
+/// Rounds a width up to the 32 columns that epilogues work on at a time.
 pub fn padded(width: usize) -> usize {
     width.next_multiple_of(32)
 }
 
-/// Rows start on a cache line, unless that would double the narrowest, which are the largest tails'.
+/// The elements from one row to the next. Rows start on a cache line, unless that would double the narrowest, which are
+/// the largest tails'.
 pub fn pitch(width: usize) -> usize {
     if width <= 32 { 32 } else { width.next_multiple_of(64) }
 }
 
 impl From<tape::Gate> for Gate {
     fn from(gate: tape::Gate) -> Gate {
-        use tape::Gate::{Glu, Gtu, Relu, Tanh};
-        Gate {
-            paired: (gate.parts() == 2).into(),
-            tanh_value: matches!(gate, Gtu | Tanh).into(),
-            relu_value: (gate == Relu).into(),
-            sigmoid_gate: matches!(gate, Glu | Gtu).into(),
+        // Without flags, `f` and `g` are the identity.
+        let identity = Gate { paired: (gate.parts() == 2).into(), ..Gate::default() };
+        match gate {
+            tape::Gate::Glu => Gate { sigmoid_gate: 1, ..identity },
+            tape::Gate::Gtu => Gate { tanh_value: 1, sigmoid_gate: 1, ..identity },
+            tape::Gate::Relu => Gate { relu_value: 1, ..identity },
+            tape::Gate::Tanh => Gate { tanh_value: 1, ..identity },
+            tape::Gate::Bilinear | tape::Gate::Linear => identity,
         }
     }
 }

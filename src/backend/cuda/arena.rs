@@ -8,7 +8,7 @@ const ALIGNMENT: u64 = 256;
 
 pub struct Arena {
     base: Address,
-    /// Start and end of each range in use.
+    /// The start and end of each range in use.
     used: BTreeMap<Address, Address>,
     high_water: Address,
 }
@@ -18,7 +18,7 @@ impl Arena {
         Arena { base, used: BTreeMap::new(), high_water: base }
     }
 
-    /// The lowest gap that fits.
+    /// Takes the lowest gap that fits.
     pub fn take(&mut self, bytes: usize) -> Address {
         let bytes = (bytes.max(1) as u64).next_multiple_of(ALIGNMENT);
         let mut start = self.base;

@@ -2,15 +2,16 @@
 
 use super::abi::padded;
 use super::target::Target;
-use crate::tape::program::{Buffer, Emit, Goal, Program, Step};
+use crate::tape::program::{Buffer, Emit, FusedOp, Goal, Program};
 use crate::tape::{Gate, Network, WeightsId};
 
-/// As `kernels/bottleneck.cu` has them.
+/// These two are as `kernels/bottleneck.cu` has them.
 const INNER_WIDTHS: [usize; 2] = [128, 256];
 pub const TILE_ROWS: usize = 128;
 
+/// A convolution whose gate has two halves, which is the only kind that the kernel takes.
 #[derive(Clone, Copy, Debug)]
-pub struct Layer {
+pub struct GatedConv {
     pub input: Buffer,
     pub weights: WeightsId,
     pub gate: Gate,
@@ -19,16 +20,16 @@ pub struct Layer {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
-    /// In the program for scoring.
-    pub first_step: usize,
-    /// Narrow, middle and widen.
-    pub layers: [Layer; 3],
+    /// The index of its first fused operation in the program for scoring.
+    pub first_op: usize,
+    /// The narrowing, the middle and the widening layer.
+    pub layers: [GatedConv; 3],
 }
 
 /// The blocks of one network that one target can fuse.
 pub struct Blocks {
     fusable: Vec<Block>,
-    /// The most that any layer has.
+    /// The most taps that any layer has.
     taps: usize,
     sm_count: usize,
 }
@@ -45,7 +46,7 @@ impl Blocks {
         Blocks { fusable, taps, sm_count: target.sm_count }
     }
 
-    /// Those to fuse when scoring this many tokens without states: all or none. `chosen` overrides the formula.
+    /// The blocks to fuse when scoring this many tokens without states: all or none. `chosen` overrides the formula.
     pub fn to_fuse(&self, tokens: usize, chosen: Option<bool>) -> &[Block] {
         // Fusing keeps two activations out of memory, but a tile of rows is then one SM's work, with all the weights to
         // read. Separate layers have many more tiles, so they win where these would leave SMs idle.
@@ -57,31 +58,50 @@ impl Blocks {
 
 fn find_blocks(network: &Network) -> Vec<Block> {
     let program = Program::new(network, Goal::Score);
-    let (last_uses, mut blocks, mut step) = (program.last_uses(), Vec::new(), 0);
-    while step < program.steps.len() {
-        let block = block_at(network, &program, &last_uses, step);
-        step += block.map_or(1, |block| block.layers.len());
-        blocks.extend(block);
+    let last_uses = program.last_uses();
+    let mut blocks = Vec::new();
+    let mut next = 0;
+    while next < program.fused_ops.len() {
+        match block_at(network, &program, &last_uses, next) {
+            Some(block) => {
+                next += block.layers.len();
+                blocks.push(block);
+            }
+            None => next += 1,
+        }
     }
     blocks
 }
 
-fn block_at(network: &Network, program: &Program, last_uses: &[usize], first_step: usize) -> Option<Block> {
-    let layer = |index: usize| match *program.steps.get(first_step + index)? {
-        Step::Conv { input, weights, gate, emit, .. } if gate.parts() == 2 => {
-            Some(Layer { input, weights, gate, emit })
+fn gated_conv(fused: &FusedOp) -> Option<GatedConv> {
+    match *fused {
+        FusedOp::Conv { input, weights, gate, emit, .. } => {
+            (gate.parts() == 2).then_some(GatedConv { input, weights, gate, emit })
         }
-        _ => None,
-    };
+        FusedOp::Embed { .. }
+        | FusedOp::Lstm { .. }
+        | FusedOp::Pointwise { .. }
+        | FusedOp::Softmax { .. }
+        | FusedOp::ConvBackward { .. }
+        | FusedOp::LstmBackward { .. }
+        | FusedOp::PointwiseBackward { .. }
+        | FusedOp::EmbedBackward { .. } => None,
+    }
+}
+
+fn block_at(network: &Network, program: &Program, last_uses: &[usize], first_op: usize) -> Option<Block> {
+    let layer = |index: usize| gated_conv(program.fused_ops.get(first_op + index)?);
     let layers = [layer(0)?, layer(1)?, layer(2)?];
     let feeds_only_the_next = |index: usize| {
         let next = layers[index + 1];
         layers[index].emit == Emit { plain: Some(next.input), ..Emit::default() }
-            && last_uses[next.input] == first_step + index + 1
+            && last_uses[next.input] == first_op + index + 1
             && next.emit.residual.is_none_or(|residual| residual.skip != next.input)
     };
     let [narrow, middle, widen] = layers.map(|layer| &network.weights[layer.weights]);
     let inner = padded(narrow.width);
-    let fits = (narrow.taps, widen.taps) == (1, 1) && INNER_WIDTHS.contains(&inner) && padded(middle.width) == inner;
-    (fits && feeds_only_the_next(0) && feeds_only_the_next(1)).then_some(Block { first_step, layers })
+    let has_pointwise_ends = narrow.taps == 1 && widen.taps == 1;
+    let has_compiled_width = INNER_WIDTHS.contains(&inner) && padded(middle.width) == inner;
+    let is_chain = feeds_only_the_next(0) && feeds_only_the_next(1);
+    (has_pointwise_ends && has_compiled_width && is_chain).then_some(Block { first_op, layers })
 }

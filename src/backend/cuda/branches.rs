@@ -20,7 +20,8 @@ impl BranchStreams {
         let last = launches.iter().map(|ready| ready.launch.description.branch).max().unwrap_or(0);
         while self.0.len() <= last {
             // A side branch has the longest blocks, which should start first, and a sibling has the higher priority.
-            let side = self.0[0].0.sibling()?;
+            let (main, _) = &self.0[0];
+            let side = main.sibling()?;
             let reached = side.event()?;
             self.0.push((side, reached));
         }

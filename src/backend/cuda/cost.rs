@@ -3,7 +3,8 @@
 
 use super::tiles::{Form, MainLoop, ProductKind, TICKETS, Tile};
 
-// An H100's SM, from NVIDIA's published rates and published GEMM timings. Other cards have similar ratios.
+// These describe an H100's SM, from NVIDIA's published rates and published GEMM timings. Other cards have similar
+// ratios.
 const MULTIPLY_ADDS_PER_CYCLE: f64 = 2048.0;
 const L2_BYTES_PER_CYCLE: f64 = 48.0;
 const INSTRUCTIONS_PER_CYCLE: f64 = 4.0;
@@ -12,7 +13,7 @@ const LATENCY_CYCLES: f64 = 1000.0;
 /// A copy into another block's shared memory, and what each such copy adds for the block that sums them.
 const CLUSTER_LATENCY_CYCLES: f64 = 500.0;
 const CLUSTER_PARTIAL_CYCLES: f64 = 100.0;
-/// From one of Hopper's large blocks leaving an SM to the first product of the next.
+/// The time from one of Hopper's large blocks leaving an SM to the first product of the next.
 const RESTART_CYCLES: f64 = 3000.0;
 /// What a fork and a join cost: neither can be a dependent launch.
 const FORK_CYCLES: f64 = 6000.0;
@@ -43,11 +44,11 @@ pub struct Problem {
 pub struct Estimate {
     blocks: usize,
     is_persistent: bool,
-    /// One job of many that an SM runs in a row.
+    /// The time of one job among many that an SM runs in a row.
     job: f64,
-    /// One job from its start to its end.
+    /// The time of one job from its start to its end.
     lone_job: f64,
-    /// Adding up one tile's splits.
+    /// The time to add up one tile's splits.
     join: f64,
     splits: usize,
 }
@@ -96,7 +97,9 @@ impl Problem {
         let block_rows = tile.rows / tile.blocks();
         let area = (block_rows * tile.columns) as f64;
         let multiplying = area * tile.depth as f64 / (MULTIPLY_ADDS_PER_CYCLE * tile.efficiency);
-        let loading = (2 * (block_rows + tile.columns / tile.blocks()) * tile.depth) as f64 / L2_BYTES_PER_CYCLE;
+        // The blocks of a cluster share the loads of B.
+        let loaded_values = (block_rows + tile.columns / tile.blocks()) * tile.depth;
+        let loading = (2 * loaded_values) as f64 / L2_BYTES_PER_CYCLE;
         let main_loop = self.steps(tile).div_ceil(splits) as f64 * multiplying.max(loading);
         // An SM that takes many tiles gets its share of the narrower last ones.
         let mean_width = tile.issued_columns(self.columns) as f64 / self.columns.next_multiple_of(tile.columns) as f64;
@@ -146,12 +149,14 @@ impl Estimate {
         let mut groups = [(idle_sms, idle_from), (sm_count - idle_sms, alone)];
         let mut waiting = second.blocks;
         while waiting > 0 {
-            let next = usize::from(groups[0].0 == 0 || groups[1].1 < groups[0].1);
+            let [(first_sms, first_free_at), (_, second_free_at)] = groups;
+            let next = if first_sms == 0 || second_free_at < first_free_at { 1 } else { 0 };
             let (sms, free_at) = &mut groups[next];
             waiting = waiting.saturating_sub(*sms);
             *free_at += second_job;
         }
-        let together = groups[0].1.max(groups[1].1);
+        let [(_, first_ends_at), (_, second_ends_at)] = groups;
+        let together = first_ends_at.max(second_ends_at);
         together + FORK_CYCLES < alone + second.cycles(sm_count)
     }
 }

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use super::ARCHITECTURES;
 use super::driver::{self, Stream};
 use super::target::Target;
 use crate::backend::tuning::Card;
 use crate::backend::{DeviceInfo, Kernels, Options, Precision};
 use crate::error::{Error, Result};
+
+/// The architectures whose kernels this build holds. It is empty for a CPU-only build.
+pub(crate) const ARCHITECTURES: &str = env!("GCNN_ARCHITECTURES");
 
 /// The CUDA version from which a graph can hold a dependent launch.
 const DEPENDENT_LAUNCH_IN_GRAPHS: i32 = 12_030;
@@ -31,12 +33,15 @@ fn probe() -> Result<(i32, usize)> {
 }
 
 pub(crate) fn device_count() -> Result<usize> {
-    Ok(probe()?.1)
+    let (_, count) = probe()?;
+    Ok(count)
 }
 
 /// Every GPU, or why there is none that can be used.
 pub(crate) fn survey() -> Result<Vec<DeviceInfo>> {
-    let gpus: Vec<Result<Gpu>> = (0..probe()?.1.max(1)).map(|index| Gpu::open(index, &Options::default())).collect();
+    // Without any device, opening the first gives the reason.
+    let count = device_count()?.max(1);
+    let gpus: Vec<Result<Gpu>> = (0..count).map(|index| Gpu::open(index, &Options::default())).collect();
     let usable = gpus.iter().any(Result::is_ok);
     gpus.into_iter().filter(|gpu| gpu.is_ok() || !usable).map(|gpu| Ok(gpu?.info)).collect()
 }
@@ -57,7 +62,8 @@ impl Gpu {
             return refuse("the CUDA kernels compute in bf16; f32 needs the CPU".into());
         }
         let stream = Stream::open(index)?;
-        let (name, (major, minor)) = (stream.context.device_name()?, stream.context.capability()?);
+        let name = stream.context.device_name()?;
+        let (major, minor) = stream.context.capability()?;
         if major < 8 {
             return refuse(format!("{name} is sm_{major}{minor}, and the kernels need sm_80 or later"));
         }
@@ -66,10 +72,11 @@ impl Gpu {
         let needed = if major > 9 { built_with } else { built_with / 1000 * 1000 };
         let supported = driver::version_text(version);
         if version < needed {
-            let (built_with, needed) = (driver::version_text(built_with), driver::version_text(needed));
+            let built_with = driver::version_text(built_with);
+            let needed = driver::version_text(needed);
             return refuse(format!(
-                "the NVIDIA driver supports CUDA {supported}, but kernels from nvcc {built_with} need {needed} on {name}: \
-                 update the driver, or build with an older nvcc"
+                "the NVIDIA driver supports CUDA {supported}, but kernels from nvcc {built_with} need {needed} on \
+                 {name}: update the driver, or build with an older nvcc"
             ));
         }
 

@@ -1,4 +1,5 @@
-//! The embedded kernels, and launches of them. A [`Kernel`] holds its arguments, so none can be launched with another's.
+//! The embedded kernels, and launches of them. A [`Kernel`] holds its arguments, so none can be launched with
+//! another's.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -17,7 +18,7 @@ use crate::error::Result;
 #[repr(C, align(8))]
 struct Aligned<Bytes: ?Sized>(Bytes);
 
-/// One per file in `kernels/`, by its stem.
+/// The compiled form of each file in `kernels/`, by its stem.
 static FATBINS: &[(&str, &Aligned<[u8]>)] = include!(concat!(env!("OUT_DIR"), "/fatbins.rs"));
 
 /// What follows a matrix product.
@@ -34,7 +35,7 @@ pub enum Epilogue {
 #[derive(Clone, Debug)]
 pub enum Kernel {
     Product(&'static Tile, Gemm, Epilogue),
-    /// With the input, and the narrow, middle and widening weights.
+    /// The matrices are the input, and the narrow, middle and widening weights.
     Bottleneck(BottleneckArgs, [Matrix; 4]),
     PointwiseForward(Source, ActivateArgs),
     PointwiseBackward(Source, BackpropArgs),
@@ -44,12 +45,12 @@ pub enum Kernel {
     SoftmaxMerge(Box<MergeArgs>),
     SoftmaxLoss(LossArgs),
     SoftmaxGradient(LogitGradientArgs),
-    /// `score`, `expect` or `words`.
+    /// The task is `score`, `expect` or `words`.
     NarrowTail(&'static str, NarrowTailArgs),
     /// The same on `wgmma`.
     HopperTail(&'static str, NarrowTailArgs),
     NarrowTailHidden(NarrowTailArgs),
-    /// `norms`, `clip`, `step`, `pack`, `clear`, `keep_loss` or `add_loss`.
+    /// The pass is `norms`, `clip`, `step`, `pack`, `clear`, `keep_loss` or `add_loss`.
     Update(&'static str, UpdateArgs),
 }
 
@@ -75,7 +76,7 @@ impl Epilogue {
         }
     }
 
-    /// In the order of the epilogue's `Output` enum.
+    /// The matrices that TMA stores, in the order of the epilogue's `Output` enum.
     fn tma_outputs(&self) -> [Matrix; 2] {
         let none = Matrix::default();
         match self {
@@ -93,7 +94,8 @@ fn pointer<T>(argument: &T) -> *mut c_void {
 
 impl Kernel {
     pub fn name(&self) -> String {
-        self.signature().1
+        let (_, name, _) = self.signature();
+        name
     }
 
     /// The file that defines it, its name, and its arguments but for tensor maps.
@@ -150,7 +152,18 @@ impl Kernel {
             }
             Kernel::Bottleneck(_, matrices) => matrices.iter().map(load).collect(),
             Kernel::HopperTail(_, args) => [args.scores.hidden, args.scores.words].iter().map(load).collect(),
-            _ => Ok(Vec::new()),
+            Kernel::Product(..)
+            | Kernel::PointwiseForward(..)
+            | Kernel::PointwiseBackward(..)
+            | Kernel::EmbeddingGradient(_)
+            | Kernel::CarryRows(_)
+            | Kernel::CarryWindow(_)
+            | Kernel::SoftmaxMerge(_)
+            | Kernel::SoftmaxLoss(_)
+            | Kernel::SoftmaxGradient(_)
+            | Kernel::NarrowTail(..)
+            | Kernel::NarrowTailHidden(_)
+            | Kernel::Update(..) => Ok(Vec::new()),
         }
     }
 }
@@ -205,7 +218,10 @@ impl Ready<'_> {
     /// Without `overlap`, even a dependent launch waits for its turn.
     pub fn enqueue(&self, stream: &Stream, overlap: bool) -> Result<()> {
         let mut arguments = self.arguments.clone();
-        arguments.extend(self.maps.first().map(pointer));
+        // The maps lie together, and are the kernel's last argument.
+        if let Some(first_map) = self.maps.first() {
+            arguments.push(pointer(first_map));
+        }
         let dependent = overlap && self.launch.description.dependent;
         // SAFETY: `Kernel::signature` pairs each kernel with its parameter types, which `self.launch` keeps alive.
         unsafe { stream.launch(self.function, self.launch.grid, &mut arguments, dependent) }

@@ -10,12 +10,13 @@ use super::tails::count_targets;
 use super::target::Target;
 use crate::backend::{Learn, tuning};
 use crate::data::{Batch, NO_TARGET};
+use crate::tape::program::Goal;
 use crate::tape::{MAX_TAILS, Network};
 use crate::tensor::Role;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
-    /// Only moves states on: the batch has no targets.
+    /// This only moves states on, since the batch has no targets.
     Advance,
     Score,
     Learn {
@@ -49,19 +50,21 @@ pub struct Shape {
     /// Whether launches run side by side wherever they can, or nowhere. `None` leaves each place to the formula.
     pub branches: Option<bool>,
     pub rows: usize,
-    /// 0 for a tail that is skipped.
+    /// The rows of each tail, which are 0 for one that is skipped.
     pub tail_rows: [usize; MAX_TAILS],
-    /// 0 unless there are states or an LSTM.
+    /// The number of segments, which is 0 unless there are states or an LSTM.
     pub segments: usize,
-    /// The longest segment; 0 without an LSTM.
+    /// The length of the longest segment, or 0 without an LSTM.
     pub time_steps: usize,
-    /// The gradients are summed over ranks.
+    /// Whether the gradients are summed over ranks.
     pub reduces: bool,
 }
 
+/// Where one batch's tokens lie among the rows of a plan's buffers.
 #[derive(Debug)]
 pub struct Layout {
     pub shape: Shape,
+    /// The bottleneck blocks that run as one kernel each.
     pub blocks: Vec<Block>,
     /// Each segment's first row, and its length.
     pub starts: Vec<usize>,
@@ -70,8 +73,9 @@ pub struct Layout {
     pub gap: usize,
     pub tokens: usize,
     pub targets: usize,
-    /// Tokens and gaps, rounded.
+    /// The rows of tokens and gaps, rounded up.
     pub live_rows: usize,
+    /// How many targets each tail has.
     pub tail_targets: [usize; MAX_TAILS],
 }
 
@@ -87,7 +91,14 @@ impl Task {
     }
 
     pub fn learns(&self) -> bool {
-        matches!(self, Task::Learn { .. })
+        self.goal() != Goal::Score
+    }
+
+    pub fn goal(&self) -> Goal {
+        match *self {
+            Task::Learn { dropout, .. } => Goal::Learn { dropout },
+            Task::Advance | Task::Score | Task::Distribution { .. } => Goal::Score,
+        }
     }
 
     /// The part of a tuning table that applies.
@@ -125,25 +136,31 @@ impl Layout {
         let blocks = if can_fuse { blocks.to_fuse(batch.rows(), chosen.fuse_blocks).to_vec() } else { Vec::new() };
         // A fused block masks its own taps.
         let needs_gaps = |&id: &usize| blocks.iter().all(|block| block.layers[1].weights != id);
-        let reach =
-            (0..network.weights.len()).filter(needs_gaps).map(|id| network.weights[id].taps - 1).max().unwrap_or(0);
-        let gap = if history == History::Windows { 0 } else { reach };
-        // Rows before the first read as zeros anyway. The data gradient looks ahead, so training ends with a gap.
-        let first_row = if history == History::Gaps { gap } else { 0 };
+        let reaches = (0..network.weights.len()).filter(needs_gaps).map(|id| network.weights[id].taps - 1);
+        let reach = reaches.max().unwrap_or(0);
+        let (gap, first_row) = match history {
+            // Rows before the first read as zeros anyway.
+            History::Zeros => (reach, 0),
+            History::Gaps => (reach, reach),
+            History::Windows => (0, 0),
+        };
         let segments = batch.segments.iter().enumerate();
         let starts: Vec<usize> =
             segments.map(|(index, segment)| first_row + segment.rows.start + index * gap).collect();
-        let gaps = batch.segments.len() - usize::from(!task.learns());
+        // The data gradient looks ahead, so training also has a gap after the last segment.
+        let gaps = if task.learns() { batch.segments.len() } else { batch.segments.len() - 1 };
         let live_rows = task.live_rows(first_row + batch.rows() + gaps * gap);
         let rows = if live_rows <= 128 { live_rows } else { bucket(live_rows, 128, 256) };
 
         let (targets, tail_targets) = count_targets(&network.softmax, &batch.targets);
         // Training runs even an empty tail, which must write its zero gradient.
         let smallest_tail = if task.learns() { 256 } else { 32 };
-        let tail_rows = std::array::from_fn(|tail| {
-            let runs = tail_targets[tail] > 0 || (task.learns() && tail < network.softmax.tails.len());
-            if runs { usize::next_power_of_two(tail_targets[tail]).max(smallest_tail).min(rows) } else { 0 }
-        });
+        let mut tail_rows = [0; MAX_TAILS];
+        for tail in 0..network.softmax.tails.len() {
+            if tail_targets[tail] > 0 || task.learns() {
+                tail_rows[tail] = tail_targets[tail].next_power_of_two().max(smallest_tail).min(rows);
+            }
+        }
 
         let recurrent = network.weights.iter().any(|weights| weights.role == Role::LstmRecurrent);
         let lengths: Vec<usize> = batch.segments.iter().map(|segment| segment.rows.len()).collect();
@@ -175,7 +192,7 @@ impl Layout {
 }
 
 impl Shape {
-    /// With room for the batches of `other` too.
+    /// The shape that also has room for the batches of `other`.
     pub fn union(self, other: Shape) -> Shape {
         Shape {
             rows: self.rows.max(other.rows),

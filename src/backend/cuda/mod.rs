@@ -1,8 +1,8 @@
 //! The CUDA backend.
 //!
 //! A batch is laid out in rows (`layout`), and its rounded shape selects a plan (`plan`): launches of the kernels in
-//! `kernels/` over one arena. The plan is captured as a graph, which then runs every batch of that shape (`runner`) from
-//! one small upload (`upload`).
+//! `kernels/` over one arena. The plan is captured as a graph, which then runs every batch of that shape (`runner`)
+//! from one small upload (`upload`).
 
 mod abi;
 mod arena;
@@ -34,18 +34,17 @@ use std::sync::Arc;
 
 use abi::{Report, StatePair, padded};
 use blocks::Blocks;
-pub(crate) use device::{Gpu, device_count, survey};
+pub(crate) use device::{ARCHITECTURES, Gpu, device_count, survey};
 use layout::{Layout, Task};
 pub(crate) use nccl::probe as probe_nccl;
 use packing::Packing;
-use parameters::{Addresses, Parameters};
-use plan::Context;
+use parameters::Parameters;
+use plan::{Context, plan_without_device};
 pub(crate) use preview::{Preview, preview};
 use reducer::Reducer;
 use runner::Runner;
 use scoring::ScoringQueue;
 use states::{StateLayout, StatePool, address_of};
-use target::Target;
 #[cfg(test)]
 pub(crate) use target::h100;
 use upload::Contents;
@@ -58,9 +57,6 @@ use crate::error::{Error, Result, ensure};
 use crate::ranks::Team;
 use crate::tape::{Network, WeightsId};
 use crate::tensor::Field;
-
-/// The architectures whose kernels this build holds; empty for a CPU-only build.
-pub(crate) const ARCHITECTURES: &str = env!("GCNN_ARCHITECTURES");
 
 struct Cuda {
     // It comes first, so that its graphs are dropped before the parameters that they name.
@@ -84,7 +80,8 @@ struct Resident {
 }
 
 pub(super) fn open(gpu: Gpu, network: Arc<Network>) -> Result<Box<dyn Backend>> {
-    let (stream, states) = (gpu.stream.clone(), StateLayout::new(&network));
+    let stream = gpu.stream.clone();
+    let states = StateLayout::new(&network);
     let blocks = Blocks::new(&network, &gpu.target);
     Ok(Box::new(Cuda {
         runner: Runner::new(stream.clone())?,
@@ -96,26 +93,20 @@ pub(super) fn open(gpu: Gpu, network: Arc<Network>) -> Result<Box<dyn Backend>> 
     }))
 }
 
-fn plan_without_device(network: &Network, target: &Target, layout: &Layout) -> (plan::Plan, Packing) {
-    let (packing, states) = (Packing::new(network), StateLayout::new(network));
-    let addresses = Addresses::default();
-    let context = Context { network, packing: &packing, states: &states, target, addresses, lists_candidates: false };
-    (plan::plan(context, layout, runner::NOWHERE), packing)
-}
-
-/// Of the parameter store, while training.
+/// The size of the parameter store while training.
 pub(super) fn parameter_bytes(network: &Network) -> usize {
     let packing = Packing::new(network);
     parameters::scoring_bytes(&packing).iter().chain(&parameters::training_bytes(&packing)).sum()
 }
 
-/// Of an arena that any of `batches` fits in.
+/// The size of an arena that any of `batches` fits in.
 pub(super) fn pass_bytes(gpu: &Gpu, network: &Network, batches: &[Batch], learn: Option<&Learn>) -> usize {
     let blocks = Blocks::new(network, &gpu.target);
     let lay_out = |batch| Layout::new(network, &gpu.target, &blocks, batch, Task::new(batch, learn), false);
-    let largest =
-        batches.iter().map(lay_out).reduce(|first, next| Layout { shape: first.shape.union(next.shape), ..first });
-    largest.map_or(0, |layout| plan_without_device(network, &gpu.target, &layout).0.arena_bytes)
+    let widen = |first: Layout, next: Layout| Layout { shape: first.shape.union(next.shape), ..first };
+    let Some(largest) = batches.iter().map(lay_out).reduce(widen) else { return 0 };
+    let (plan, _) = plan_without_device(network, &gpu.target, &largest);
+    plan.arena_bytes
 }
 
 impl Resident {
@@ -156,9 +147,8 @@ impl Cuda {
         channel: usize,
     ) -> Result<Layout> {
         let mut layout = self.prepare(batch, Task::new(batch, learn), !states.is_empty())?;
-        if let Some(reducer) =
-            self.runner.reducer.as_ref().filter(|_| learn.is_some_and(|learn| learn.update.is_some()))
-        {
+        let updates = learn.is_some_and(|learn| learn.update.is_some());
+        if updates && let Some(reducer) = &self.runner.reducer {
             layout.shape = reducer.common_shape(layout.shape)?;
         }
         let next = states.iter().map(|_| self.pool.take()).collect::<Result<Vec<_>>>()?;
@@ -169,14 +159,17 @@ impl Cuda {
         let pairs: Vec<StatePair> = states.iter().zip(&next).map(pair).collect();
         let contents = Contents { network: &self.model.network, batch, layout: &layout, learn, states: &pairs };
         self.runner.start(self.model.context(), &contents, channel)?;
-        states.iter_mut().zip(next).for_each(|(state, next)| *state = Some(next));
+        for (state, next) in states.iter_mut().zip(next) {
+            *state = Some(next);
+        }
         Ok(layout)
     }
 
     fn finish_oldest(&mut self) -> Result<()> {
         let channel = self.in_flight.pop_front().expect("each collect has its submit");
         self.model.gpu.stream.bind()?;
-        let report: Report = bytemuck::pod_read_unaligned(&self.runner.result(channel)?[..size_of::<Report>()]);
+        let result = self.runner.result(channel)?;
+        let report: Report = bytemuck::pod_read_unaligned(&result[..size_of::<Report>()]);
         self.finished.push_back(StepReport {
             loss: report.loss,
             grad_norm: report.grad_norm.into(),
@@ -215,7 +208,10 @@ impl Backend for Cuda {
 
     fn cluster_logprobs(&mut self, states: &[Carried], tail: Option<usize>) -> Result<Vec<f32>> {
         let mut batch = Batch::new();
-        states.iter().for_each(|_| batch.push_at(0, &[0], &[0]));
+        // Each state gets a segment of one token, whose word and target do not matter.
+        for _ in states {
+            batch.push_at(0, &[0], &[0]);
+        }
         let layout = self.prepare(&batch, Task::Distribution { tail }, true)?;
         let pairs: Vec<StatePair> = states.iter().map(|state| StatePair { from: address_of(state), to: 0 }).collect();
         let network = &*self.model.network;
@@ -223,8 +219,11 @@ impl Backend for Cuda {
         let channel = self.scoring.free_channel(&mut self.runner)?;
         let logits = self.runner.start(self.model.context(), &contents, channel)?.logits;
 
-        let entries =
-            network.weights[tail.map_or(network.softmax.head, |tail| network.softmax.tails[tail].words)].width;
+        let words = match tail {
+            Some(tail) => network.softmax.tails[tail].words,
+            None => network.softmax.head,
+        };
+        let entries = network.weights[words].width;
         let logits = self.model.gpu.stream.download::<f32>(logits, states.len() * padded(entries))?;
         let log_sums: &[f32] = bytemuck::cast_slice(self.runner.result(channel)?);
         let mut logprobs = Vec::with_capacity(states.len() * entries);
@@ -249,6 +248,7 @@ impl Backend for Cuda {
     }
 
     fn submit(&mut self, batch: &Batch, states: &mut [Option<Carried>], learn: &Learn) -> Result<()> {
+        // Two passes can be on the device, each on a channel of its own.
         if self.in_flight.len() == 2 {
             self.finish_oldest()?;
         }
@@ -262,8 +262,8 @@ impl Backend for Cuda {
         // Any batch has the same all-reduces. Rehearsing them spoils only gradients, which the first pass replaces.
         let mut batch = Batch::new();
         batch.push_at(0, &[0], &[0]);
-        let mut layout =
-            self.prepare(&batch, Task::Learn { dropout: false, accumulate: false, update: true }, false)?;
+        let task = Task::Learn { dropout: false, accumulate: false, update: true };
+        let mut layout = self.prepare(&batch, task, false)?;
         layout.shape.reduces = true;
         let (plan, _) = self.runner.plan(self.model.context(), &layout)?;
 
@@ -287,7 +287,7 @@ impl Backend for Cuda {
     fn launches(&mut self, batch: &Batch, learn: Option<&Learn>) -> Result<Vec<KernelTime>> {
         let layout = self.prepare(batch, Task::new(batch, learn), false)?;
         let context = Context { lists_candidates: true, ..self.model.context() };
-        let launches = plan::plan(context, &layout, runner::NOWHERE).launches;
+        let launches = plan::plan(context, &layout, plan::NOWHERE).launches;
         Ok(launches.into_iter().map(|launch| launch.description).collect())
     }
 

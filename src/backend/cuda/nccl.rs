@@ -14,7 +14,7 @@ use crate::ranks::Team;
 
 const PATH_VARIABLE: &str = "GCNN_NCCL";
 const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
-/// 2.17 is the first that takes a limit on its blocks.
+/// Version 2.17 is the first that takes a limit on its blocks.
 const OLDEST_VERSION: c_int = 21_700;
 
 type Status = c_int;
@@ -82,7 +82,10 @@ impl Api {
 
     fn find() -> Result<Api, String> {
         let given = std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
-        let names = given.map_or_else(|| NAMES.map(OsString::from).to_vec(), |path| vec![path]);
+        let names = match given {
+            Some(path) => vec![path],
+            None => NAMES.map(OsString::from).to_vec(),
+        };
         // SAFETY: loading runs only NCCL's initialisers.
         let loaded = names.iter().find_map(|name| Some((name.display(), unsafe { Library::new(name) }.ok()?)));
         let (file, library) = loaded.ok_or_else(|| format!("{} cannot be loaded", names[0].display()))?;
@@ -93,8 +96,8 @@ impl Api {
         }
         // SAFETY: the types are those of `nccl.h`, and the library stays loaded with its functions.
         unsafe {
-            let (get_version, mut version): (unsafe extern "C" fn(*mut c_int) -> Status, _) =
-                (symbol!("ncclGetVersion"), 0);
+            let get_version: unsafe extern "C" fn(*mut c_int) -> Status = symbol!("ncclGetVersion");
+            let mut version = 0;
             if get_version(&mut version) != 0 || version < OLDEST_VERSION {
                 return Err(format!("{file} has the version code {version}"));
             }
@@ -139,13 +142,17 @@ impl Communicator {
     /// Every rank calls this, with its device's context bound. NCCL's kernels will have at most `max_blocks`.
     pub fn join(team: &Team, max_blocks: usize) -> Result<Communicator> {
         const UNSET: c_int = c_int::MIN;
-        let (api, mut id, mut handle) = (Api::get()?, UniqueId([0; _]), null_mut());
+        let api = Api::get()?;
+        let mut id = UniqueId([0; _]);
+        let mut handle = null_mut();
         if team.leads() {
             // SAFETY: the pointer is to a live local.
             api.check("start", unsafe { (api.unique_id)(&mut id) })?;
         }
         let shared: Vec<u8> = team.broadcast(team.leads().then(|| id.0.to_vec()))?;
-        id.0.iter_mut().zip(shared).for_each(|(byte, shared)| *byte = shared);
+        for (byte, shared) in id.0.iter_mut().zip(shared) {
+            *byte = shared;
+        }
         let mut config = Config {
             size: size_of::<Config>(),
             magic: 0xcafe_beef,
@@ -164,13 +171,16 @@ impl Communicator {
     }
 
     fn handle(&self) -> Result<Handle> {
-        let live = self.aborting.is_none().then_some(self.handle as Handle);
-        live.ok_or_else(|| Error::Device("the ranks are no longer connected".into()))
+        if self.aborting.is_some() {
+            return Err(Error::Device("the ranks are no longer connected".into()));
+        }
+        Ok(self.handle as Handle)
     }
 
-    /// In place, on `count` elements.
+    /// Reduces `count` elements in place.
     pub fn all_reduce(&self, stream: &Stream, array: Address, count: usize, operation: Operation) -> Result<()> {
-        let (handle, (element, operation)) = (self.handle()?, operation.codes());
+        let handle = self.handle()?;
+        let (element, operation) = operation.codes();
         // SAFETY: the communicator and the stream are live, and the host never reads the device address.
         let status = unsafe { (self.api.all_reduce)(array, array, count, element, operation, handle, stream.handle()) };
         self.api.check("reduce the gradients", status)
@@ -178,7 +188,8 @@ impl Communicator {
 
     /// Gives every rank the `count` floats of rank 0.
     pub fn broadcast(&self, stream: &Stream, array: Address, count: usize) -> Result<()> {
-        let (handle, (element, _)) = (self.handle()?, Operation::SumF32.codes());
+        let handle = self.handle()?;
+        let (element, _) = Operation::SumF32.codes();
         // SAFETY: as in `all_reduce`.
         let status = unsafe { (self.api.broadcast)(array, array, count, element, 0, handle, stream.handle()) };
         self.api.check("share the weights", status)
@@ -186,7 +197,8 @@ impl Communicator {
 
     /// Fails if a collective has.
     pub fn check(&self) -> Result<()> {
-        let (handle, mut status) = (self.handle()?, 0);
+        let handle = self.handle()?;
+        let mut status = 0;
         // SAFETY: the communicator is live, and the pointer is to a live local.
         self.api.check("report its state", unsafe { (self.api.async_error)(handle, &mut status) })?;
         self.api.check("reach another rank", status)
@@ -195,7 +207,8 @@ impl Communicator {
     /// Ends the collectives that are running. NCCL then waits until the graphs that hold any are destroyed, so this
     /// takes a thread of its own, and those graphs must be dropped before the communicator is.
     pub fn abort(&mut self) {
-        let (abort, handle) = (self.api.abort, self.handle);
+        let abort = self.api.abort;
+        let handle = self.handle;
         // SAFETY: the handle is live, and `aborting` keeps it from being used again.
         self.aborting.get_or_insert_with(|| thread::spawn(move || unsafe { abort(handle as Handle) }));
     }
@@ -205,6 +218,9 @@ impl Drop for Communicator {
     /// Unlike `ncclCommDestroy`, aborting waits for no other rank.
     fn drop(&mut self) {
         self.abort();
-        self.aborting.take().map(JoinHandle::join);
+        if let Some(aborting) = self.aborting.take() {
+            // A failure leaves nothing to do here.
+            let _ = aborting.join();
+        }
     }
 }

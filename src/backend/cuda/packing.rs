@@ -7,28 +7,30 @@ use std::ops::Range;
 
 use super::abi::{Address, Matrix, Slab, padded, pitch};
 use crate::tape::Network;
-use crate::tensor::{Field, Role, Weights};
+use crate::tensor::{Field, Weights};
 
 /// The parts of a group of channels take this many rows together.
 const GROUP_ROWS: usize = 64;
 /// The values per block of the update, where rows do not dictate it.
 const SLAB_VALUES: usize = 4096;
 
-/// One [`Weights`]. Offsets count elements.
+/// The place of one [`Weights`]. Offsets count elements.
 #[derive(Clone, Debug)]
 pub struct Placement {
-    /// Padded outputs.
+    /// The number of outputs, padded.
     pub rows: usize,
-    /// Padded inputs: a tap's length in the f32 arrays.
+    /// The number of inputs, padded, which is a tap's length in the f32 arrays.
     pub columns: usize,
     /// A tap's length in the bf16 copy.
     pub tap_pitch: usize,
     pub taps: usize,
+    /// The offsets of the three fields in the f32 arrays.
     pub matrix: usize,
     pub gain: Option<usize>,
     pub bias: Option<usize>,
+    /// The offset of the bf16 copy.
     pub packed: Option<usize>,
-    /// The matrix's own.
+    /// The slabs of the matrix, without those of the bias.
     pub slabs: Range<usize>,
 }
 
@@ -36,39 +38,45 @@ pub struct Placement {
 pub struct Packing {
     pub placements: Vec<Placement>,
     pub slabs: Vec<Slab>,
+    /// The length of each f32 array, and that of the bf16 one.
     pub values: usize,
     pub packed_values: usize,
 }
 
 /// The device row of an output.
 fn packed_row(weights: &Weights, output: usize) -> usize {
-    let (part, channel, group) = (output / weights.width, output % weights.width, GROUP_ROWS / weights.parts);
+    let part = output / weights.width;
+    let channel = output % weights.width;
+    let group = GROUP_ROWS / weights.parts;
     channel / group * GROUP_ROWS + part * group + channel % group
 }
 
 impl Packing {
     pub fn new(network: &Network) -> Packing {
         let mut packing = Packing::default();
-        network.weights.iter().for_each(|weights| packing.place(weights));
+        for weights in &network.weights {
+            packing.place(weights);
+        }
         packing
     }
 
     fn place(&mut self, weights: &Weights) {
-        let (rows, columns, tap_pitch) =
-            (weights.parts * padded(weights.width), padded(weights.inputs), pitch(weights.inputs));
-        let take = |used: &mut usize, count: usize| std::mem::replace(used, *used + count.next_multiple_of(128));
-        let is_embedding = weights.role == Role::Embedding;
-        let mut placement = Placement {
-            rows,
-            columns,
-            tap_pitch,
-            taps: weights.taps,
-            matrix: take(&mut self.values, rows * weights.taps * columns),
-            gain: weights.normalized.then(|| take(&mut self.values, rows)),
-            bias: weights.biased.then(|| take(&mut self.values, rows)),
-            packed: (!is_embedding).then(|| take(&mut self.packed_values, rows * weights.taps * tap_pitch)),
-            slabs: self.slabs.len()..0,
+        let rows = weights.parts * padded(weights.width);
+        let columns = padded(weights.inputs);
+        let tap_pitch = pitch(weights.inputs);
+        let take = |used: &mut usize, count: usize| {
+            let start = *used;
+            *used += count.next_multiple_of(128);
+            start
         };
+        let is_embedding = !weights.role.is_multiplied();
+        let matrix = take(&mut self.values, rows * weights.taps * columns);
+        let gain = weights.normalized.then(|| take(&mut self.values, rows));
+        let bias = weights.biased.then(|| take(&mut self.values, rows));
+        let packed = (!is_embedding).then(|| take(&mut self.packed_values, rows * weights.taps * tap_pitch));
+        let slabs = self.slabs.len()..self.slabs.len();
+        let mut placement =
+            Placement { rows, columns, tap_pitch, taps: weights.taps, matrix, gain, bias, packed, slabs };
 
         let slab = |first_row: usize, rows: usize| Slab {
             first: (placement.matrix + first_row * placement.row_len()) as i64,
@@ -82,8 +90,10 @@ impl Packing {
         if weights.normalized {
             self.slabs.extend((0..weights.outputs()).map(|output| slab(packed_row(weights, output), 1)));
         } else {
-            let step = placement.rows_per_slab();
-            self.slabs.extend((0..rows).step_by(step).map(|first| slab(first, step.min(rows - first))));
+            let most_rows = placement.rows_per_slab();
+            for first in (0..rows).step_by(most_rows) {
+                self.slabs.push(slab(first, most_rows.min(rows - first)));
+            }
         }
         placement.slabs.end = self.slabs.len();
 
@@ -105,7 +115,7 @@ impl Placement {
         self.taps * self.columns
     }
 
-    /// Without weight normalisation.
+    /// How many rows a slab holds, if they are not weight-normalised.
     pub fn rows_per_slab(&self) -> usize {
         (SLAB_VALUES / self.row_len()).max(1)
     }
@@ -129,10 +139,14 @@ impl Placement {
 
     /// Each run of a field's true values, in row order, as a range within [`Placement::range`].
     pub fn runs(&self, weights: &Weights, field: Field) -> impl Iterator<Item = Range<usize>> {
-        let (taps, len, stride) =
-            if field == Field::Matrix { (self.taps, weights.inputs, self.columns) } else { (1, 1, 1) };
+        let (taps, len, stride) = match field {
+            Field::Matrix => (self.taps, weights.inputs, self.columns),
+            Field::Gain | Field::Bias => (1, 1, 1),
+        };
         (0..weights.outputs() * taps).map(move |run| {
-            let start = (packed_row(weights, run / taps) * taps + run % taps) * stride;
+            let row = packed_row(weights, run / taps);
+            let tap = run % taps;
+            let start = (row * taps + tap) * stride;
             start..start + len
         })
     }

@@ -33,7 +33,7 @@ pub struct Parameters {
     pub packing: Packing,
     pub addresses: Addresses,
     memory: Vec<Memory>,
-    /// The host has written values since the bf16 copy was made.
+    /// Whether the host has written values since the bf16 copy was made.
     pub stale: bool,
 }
 
@@ -85,7 +85,9 @@ impl Parameters {
         let (address, len) = self.locate(store, id, field)?;
         let padded = self.stream.download::<f32>(address, len)?;
         let mut values = Vec::with_capacity(weights.len(field));
-        self.packing.placements[id].runs(weights, field).for_each(|run| values.extend_from_slice(&padded[run]));
+        for run in self.packing.placements[id].runs(weights, field) {
+            values.extend_from_slice(&padded[run]);
+        }
         Ok(values)
     }
 
@@ -103,7 +105,9 @@ impl Parameters {
             let next = values.split_off(..run.len()).expect("the engine checks lengths");
             padded[run].copy_from_slice(next);
         }
-        self.stale |= store == Store::Values;
+        if store == Store::Values {
+            self.stale = true;
+        }
         self.stream.upload(address, &padded)
     }
 

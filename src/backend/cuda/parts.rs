@@ -7,7 +7,7 @@ const JOB_OVERHEAD_STEPS: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Parts {
-    /// One for each strip of a matrix product.
+    /// There is one for each strip of a matrix product.
     Fixed(usize),
     /// A narrow tail divides its `steps` of words so that `blocks` are busy, however few its rows. Several waves of
     /// shorter jobs may fill them more evenly than one.
@@ -20,8 +20,10 @@ impl Parts {
             Parts::Fixed(count) => count,
             Parts::Spread { blocks, steps, most_waves } => {
                 let tiles = live_rows.div_ceil(KEPT_ROWS).max(1);
-                let duration =
-                    |&parts: &usize| (tiles * parts).div_ceil(blocks) * (steps.div_ceil(parts) + JOB_OVERHEAD_STEPS);
+                let duration = |&parts: &usize| {
+                    let waves = (tiles * parts).div_ceil(blocks);
+                    waves * (steps.div_ceil(parts) + JOB_OVERHEAD_STEPS)
+                };
                 let choices = (1..=most_waves).map(|waves| (waves * blocks / tiles).clamp(1, steps));
                 choices.min_by_key(duration).expect("there is at least one wave")
             }

@@ -1,9 +1,11 @@
 //! The plan that a card would be given, without running it.
 
 use super::blocks::Blocks;
+use super::device::Gpu;
 use super::layout::{Layout, Task};
+use super::parameters;
+use super::plan::plan_without_device;
 use super::target::{Target, h100};
-use super::{Gpu, parameters, plan_without_device};
 use crate::backend::profile::KernelTime;
 use crate::backend::tuning::{Card, Tuning};
 use crate::backend::{Device, Kernels, Options, Precision};
@@ -42,8 +44,10 @@ fn card_and_target(options: &Options) -> Result<(Card, Target)> {
         Device::Cpu => Err(Error::Invalid("a plan is a GPU's, and the cpu has none: profile it instead".into())),
         Device::Cuda(index) => Gpu::open(index, options).map(|gpu| (gpu.card, gpu.target)),
         Device::Auto => {
-            let tuned_card = options.tuning.as_deref().map(Tuning::open).transpose()?.map(|table| table.card);
-            let mut card = tuned_card.unwrap_or_else(h100);
+            let mut card = match &options.tuning {
+                Some(path) => Tuning::open(path)?.card,
+                None => h100(),
+            };
             if options.kernels == Kernels::Portable {
                 card.kernels = "portable".into();
             }

@@ -26,15 +26,15 @@ pub struct Reducer {
     communicator: Communicator,
     main: Arc<Stream>,
     side: Arc<Stream>,
-    /// Recorded on the main stream, and on the side stream.
+    /// The first is recorded on the main stream, and the second on the side stream.
     computed: Event,
     reduced: Event,
     /// The size and kind of each all-reduce that has run outside a graph.
     rehearsed: Vec<(usize, Operation)>,
 }
 
-/// For an error while the ranks connect. A launcher that shows each rank only its own GPU keeps NCCL from the others,
-/// and all that NCCL says of it is "invalid device ordinal", in its debugging output.
+/// Adds advice to an error that came while the ranks connect. A launcher that shows each rank only its own GPU keeps
+/// NCCL from the others, and all that NCCL says of it is "invalid device ordinal", in its debugging output.
 pub fn mention_hidden_gpus(error: Error) -> Error {
     match error {
         Error::Device(problem) if problem.starts_with("NCCL") && device_count().is_ok_and(|count| count == 1) => {
@@ -49,7 +49,8 @@ pub fn mention_hidden_gpus(error: Error) -> Error {
 
 impl Reducer {
     pub fn join(team: Arc<Team>, main: Arc<Stream>, target: &Target) -> Result<Reducer> {
-        let (communicator, side) = (Communicator::join(&team, reserved_sms(target))?, main.sibling()?);
+        let communicator = Communicator::join(&team, reserved_sms(target))?;
+        let side = main.sibling()?;
         Ok(Reducer {
             team,
             communicator,
@@ -85,10 +86,12 @@ impl Reducer {
 
     /// The smallest shape that holds every rank's batch.
     pub fn common_shape(&self, own: Shape) -> Result<Shape> {
-        let sizes = self.team.exchange((own.rows, own.tail_rows, own.segments, own.time_steps))?.into_iter();
-        let shapes =
-            sizes.map(|(rows, tail_rows, segments, time_steps)| Shape { rows, tail_rows, segments, time_steps, ..own });
-        Ok(shapes.fold(Shape { reduces: true, ..own }, Shape::union))
+        let own_sizes = (own.rows, own.tail_rows, own.segments, own.time_steps);
+        let mut common = Shape { reduces: true, ..own };
+        for (rows, tail_rows, segments, time_steps) in self.team.exchange(own_sizes)? {
+            common = common.union(Shape { rows, tail_rows, segments, time_steps, ..own });
+        }
+        Ok(common)
     }
 
     pub fn holds_for_all(&self, holds: bool) -> Result<bool> {
@@ -122,7 +125,8 @@ impl Reducer {
     pub fn wait(&mut self, event: &Event) -> Result<()> {
         let poll = || {
             while !event.has_happened()? {
-                self.team.check().and_then(|()| self.communicator.check())?;
+                self.team.check()?;
+                self.communicator.check()?;
                 thread::sleep(POLL);
             }
             Ok(())

@@ -21,9 +21,6 @@ pub const SCORING_CHANNELS: [usize; 2] = [2, 3];
 /// Past this many kernel nodes in all, the graphs are dropped and made again as needed.
 const MAX_CACHED_LAUNCHES: usize = 100_000;
 
-/// Stands in for the arena while a plan is only measured. Not null, since that means "none".
-pub const NOWHERE: Address = 1 << 20;
-
 /// The host's end of a graph's two copies.
 struct Channel {
     upload: Pinned,
@@ -34,8 +31,9 @@ struct Channel {
 pub struct Runner {
     stream: Arc<Stream>,
     // Graphs come first, so that they are dropped before what they name.
+    // Each is for one shape and one channel.
     graphs: HashMap<(Shape, usize), (Graph, PlanIo)>,
-    /// In a job of several ranks.
+    /// There is one only in a job of several ranks.
     pub reducer: Option<Reducer>,
     branches: BranchStreams,
     cached_launches: usize,
@@ -48,10 +46,12 @@ impl Runner {
     pub fn new(stream: Arc<Stream>) -> Result<Runner> {
         const FIRST_BYTES: usize = 4096;
         let channel = |_| {
-            let (upload, result) = (stream.allocate_pinned(FIRST_BYTES)?, stream.allocate_pinned(FIRST_BYTES)?);
+            let upload = stream.allocate_pinned(FIRST_BYTES)?;
+            let result = stream.allocate_pinned(FIRST_BYTES)?;
             Ok(Channel { upload, result, finished: stream.event()? })
         };
-        let (channels, arena) = ((0..CHANNELS).map(channel).collect::<Result<_>>()?, allocate_arena(&stream, 0)?);
+        let channels = (0..CHANNELS).map(channel).collect::<Result<_>>()?;
+        let arena = allocate_arena(&stream, 0)?;
         Ok(Runner {
             kernels: Kernels::new(stream.clone()),
             branches: BranchStreams::new(stream.clone())?,
@@ -72,14 +72,17 @@ impl Runner {
     pub fn start(&mut self, context: Context, contents: &Contents, channel: usize) -> Result<&PlanIo> {
         let key = (contents.layout.shape, channel);
         let mut is_cached = self.graphs.contains_key(&key);
-        if let Some(reducer) = self.reducer.as_ref().filter(|_| contents.layout.shape.reduces) {
+        if contents.layout.shape.reduces
+            && let Some(reducer) = &self.reducer
+        {
             is_cached = reducer.holds_for_all(is_cached)?;
         }
         if !is_cached {
             let compiled = self.compile(context, contents.layout, channel)?;
             self.graphs.insert(key, compiled);
         }
-        let ((graph, io), channel) = (&self.graphs[&key], &mut self.channels[channel]);
+        let (graph, io) = &self.graphs[&key];
+        let channel = &mut self.channels[channel];
         io.upload.write(channel.upload.contents(), contents, &io.parts);
         self.stream.replay(graph)?;
         channel.finished.record()?;
@@ -96,7 +99,7 @@ impl Runner {
         Ok(self.channels[channel].result.contents())
     }
 
-    /// A plan in the arena, which grows to fit it. Also returns the arena's address.
+    /// Makes a plan in the arena, which grows to fit it, and returns it with the arena's address.
     pub fn plan(&mut self, context: Context, layout: &Layout) -> Result<(Plan, Address)> {
         let mut made = plan(context, layout, self.arena.address());
         if made.arena_bytes > self.arena.bytes {
@@ -124,7 +127,9 @@ impl Runner {
         }
         self.cached_launches += launches.len();
 
-        let (ready, channel, stream) = (self.kernels.prepare(&launches)?, &self.channels[channel], &self.stream);
+        let ready = self.kernels.prepare(&launches)?;
+        let channel = &self.channels[channel];
+        let stream = &self.stream;
         self.branches.provide_for(&ready)?;
         let graph = stream.capture(|| {
             stream.start_upload(arena, &channel.upload, io.upload.bytes)?;
@@ -146,7 +151,9 @@ impl Runner {
 impl Drop for Runner {
     /// Dropping a graph waits for the stream, where a collective may be waiting for a rank that has gone.
     fn drop(&mut self) {
-        self.reducer.iter_mut().for_each(Reducer::abort);
+        if let Some(reducer) = &mut self.reducer {
+            reducer.abort();
+        }
     }
 }
 

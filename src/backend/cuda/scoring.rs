@@ -22,7 +22,7 @@ struct Started {
 }
 
 impl ScoringQueue {
-    /// Prefers the first, so that a caller who waits for each batch needs only that channel's graphs.
+    /// This prefers the first, so that a caller who waits for each batch needs only that channel's graphs.
     pub fn free_channel(&mut self, runner: &mut Runner) -> Result<usize> {
         if self.0.len() == SCORING_CHANNELS.len() {
             self.deliver_oldest(runner)?;
@@ -49,7 +49,9 @@ impl ScoringQueue {
         let oldest = self.0.front().expect("scores go back to the backend that started them");
         let by_row: &[f32] = bytemuck::cast_slice(runner.result(oldest.channel)?);
         let mut logprobs = Vec::with_capacity(oldest.scored_rows.iter().map(Range::len).sum());
-        oldest.scored_rows.iter().for_each(|rows| logprobs.extend_from_slice(&by_row[rows.clone()]));
+        for rows in &oldest.scored_rows {
+            logprobs.extend_from_slice(&by_row[rows.clone()]);
+        }
         oldest.scores.set(logprobs);
         self.0.pop_front();
         Ok(())

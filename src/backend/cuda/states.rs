@@ -15,7 +15,8 @@ const CHUNK_BYTES: usize = 1 << 20;
 /// Where things are within a state, in bytes. The softmax's input comes first.
 #[derive(Debug)]
 pub struct StateLayout {
-    /// By weights: a convolution's history, or for recurrent weights `h` in bf16 and then `c` in f32.
+    /// For each of the network's weights: a convolution's history, or for recurrent weights `h` in bf16 and then `c` in
+    /// f32.
     pub offsets: Vec<usize>,
     pub bytes: usize,
 }
@@ -23,16 +24,17 @@ pub struct StateLayout {
 impl StateLayout {
     pub fn new(network: &Network) -> StateLayout {
         let mut bytes = padded(network.widths[network.softmax.input]) * Matrix::ELEMENT_BYTES;
-        let offsets = network.weights.iter().map(|weights| {
+        let mut offsets = Vec::new();
+        for weights in &network.weights {
             let per_channel = match weights.role {
                 Role::LstmRecurrent => Matrix::ELEMENT_BYTES + size_of::<f32>(),
-                _ => (weights.taps - 1) * Matrix::ELEMENT_BYTES,
+                Role::Convolution => (weights.taps - 1) * Matrix::ELEMENT_BYTES,
+                Role::Embedding | Role::Linear | Role::LstmInput => 0,
             };
-            let offset = bytes;
+            offsets.push(bytes);
             bytes += per_channel * padded(weights.inputs);
-            offset
-        });
-        StateLayout { offsets: offsets.collect(), bytes }
+        }
+        StateLayout { offsets, bytes }
     }
 }
 
@@ -49,7 +51,7 @@ struct Slots {
 }
 
 /// Its slot is free once it is dropped. Work that still reads it is ahead, on the one stream, of any that reuses it.
-struct State {
+struct PooledState {
     address: Address,
     pool: Arc<StatePool>,
 }
@@ -67,7 +69,8 @@ impl StatePool {
             slots.free.extend((0..count).map(|index| chunk.address() + (index * self.slot_bytes) as u64));
             slots.chunks.push(chunk);
         }
-        Ok(Arc::new(State { address: slots.free.pop().expect("just refilled"), pool: self.clone() }))
+        let address = slots.free.pop().expect("just refilled");
+        Ok(Arc::new(PooledState { address, pool: self.clone() }))
     }
 
     pub fn bytes(&self) -> usize {
@@ -80,10 +83,10 @@ impl StatePool {
 }
 
 pub fn address_of(state: &Carried) -> Address {
-    state.downcast_ref::<State>().expect("a state goes back to the backend that made it").address
+    state.downcast_ref::<PooledState>().expect("a state goes back to the backend that made it").address
 }
 
-impl Drop for State {
+impl Drop for PooledState {
     fn drop(&mut self) {
         self.pool.lock().free.push(self.address);
     }

@@ -3,7 +3,6 @@
 //! Which tail a word falls in is as good as random, so nothing here branches on it. Targets are read as `i32`, in
 //! which [`NO_TARGET`] is -1 and lies below every cutoff.
 
-use super::layout::Shape;
 use crate::data::NO_TARGET;
 use crate::tape::{MAX_TAILS, Softmax};
 
@@ -24,13 +23,14 @@ pub fn count_targets(softmax: &Softmax, targets: &[u32]) -> (usize, [usize; MAX_
 
 /// The upload's arrays about tails. All tails' rows share one numbering, of *slots*. Everywhere, -1 is none.
 pub struct TailLists<'a> {
-    /// By row. It comes in holding word ids, and a tail's words are replaced by that tail's class in the head.
+    /// Each row's target. It comes in holding word ids, and a tail's words are replaced by that tail's class in the
+    /// head.
     pub head_targets: &'a mut [i32],
-    /// By row.
+    /// Each row's slot.
     pub slots: &'a mut [i32],
-    /// By slot.
+    /// Each slot's row.
     pub slot_rows: &'a mut [i32],
-    /// By slot: the word's number within its tail.
+    /// Each slot's target, numbered within its tail.
     pub slot_targets: &'a mut [i32],
 }
 
@@ -38,14 +38,17 @@ pub struct TailLists<'a> {
 const CHUNK_ROWS: usize = 256;
 
 impl TailLists<'_> {
-    pub fn fill(self, softmax: &Softmax, shape: &Shape) {
+    /// `first_slots` has the number of each tail's first slot.
+    pub fn fill(self, softmax: &Softmax, first_slots: [usize; MAX_TAILS]) {
         self.slots.fill(-1);
         self.slot_rows.fill(-1);
         self.slot_targets.fill(-1);
         let head_words = softmax.head_words as i32;
         let mut first_ids = [i32::MAX; MAX_TAILS + 1];
-        first_ids.iter_mut().zip(&softmax.tails).for_each(|(first, tail)| *first = tail.ids.start as i32);
-        let mut next_slots: [usize; MAX_TAILS] = std::array::from_fn(|tail| shape.first_slot(tail));
+        for (first, tail) in first_ids.iter_mut().zip(&softmax.tails) {
+            *first = tail.ids.start as i32;
+        }
+        let mut next_slots = first_slots;
 
         let mut in_tails = [0u8; CHUNK_ROWS];
         for (chunk, targets) in self.head_targets.chunks_mut(CHUNK_ROWS).enumerate() {
@@ -57,7 +60,8 @@ impl TailLists<'_> {
             }
             for &offset in &in_tails[..count] {
                 let target = &mut targets[usize::from(offset)];
-                let tail = first_ids.iter().map(|&first| u32::from(*target >= first)).sum::<u32>() as usize - 1;
+                let tails_reached: u32 = first_ids.iter().map(|&first| u32::from(*target >= first)).sum();
+                let tail = tails_reached as usize - 1;
                 let row = chunk * CHUNK_ROWS + usize::from(offset);
                 let slot = next_slots[tail];
                 next_slots[tail] += 1;

@@ -17,7 +17,7 @@ const SPLITS_TO_TRY: usize = 3;
 #[derive(Clone, Debug)]
 pub struct Target {
     pub sm_count: usize,
-    /// The `sm_90a` kernels may be used.
+    /// Whether the `sm_90a` kernels may be used.
     pub hopper: bool,
     pub dependent_launch: bool,
     pub forced_tile: Option<&'static Tile>,
@@ -110,12 +110,13 @@ impl Target {
         if let Some(forced) = self.forced_tile.filter(|tile| tile.serves(problem.form())) {
             return self.ranked_splits(problem, forced, max_rows)[0];
         }
-        // An entry that was timed at another size may ask for more splits than this one allows.
-        let tuned = self.tuned(key).and_then(|choice| {
-            let tile = self.tiles().find(|tile| tile.name == choice.variant && tile.serves(problem.form()))?;
-            Some((tile, choice.splits.clamp(1, problem.most_splits(tile, max_rows))))
-        });
-        tuned.unwrap_or_else(|| self.cheapest(problem, max_rows))
+        if let Some(choice) = self.tuned(key)
+            && let Some(tile) = self.tiles().find(|tile| tile.name == choice.variant && tile.serves(problem.form()))
+        {
+            // An entry that was timed at another size may ask for more splits than this one allows.
+            return (tile, choice.splits.clamp(1, problem.most_splits(tile, max_rows)));
+        }
+        self.cheapest(problem, max_rows)
     }
 
     /// The ways to run a product that are worth timing.
@@ -131,7 +132,7 @@ impl Target {
         cheapest.expect("the portable tiles serve every form")
     }
 
-    /// The cheapest first.
+    /// Every way to split `problem` on `tile`, the cheapest first.
     fn ranked_splits(&self, problem: &Problem, tile: &'static Tile, max_rows: usize) -> Vec<Tiling> {
         let tilings = (1..=problem.most_splits(tile, max_rows)).map(|splits| (tile, splits));
         let mut costed: Vec<(f64, Tiling)> = tilings.map(|tiling| (self.cycles(problem, &tiling), tiling)).collect();

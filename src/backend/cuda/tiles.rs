@@ -40,7 +40,7 @@ pub struct Tile {
     pub main_loop: MainLoop,
     pub rows: usize,
     pub columns: usize,
-    /// The reduction per stage.
+    /// How much of the reduction one stage holds.
     pub depth: usize,
     /// The share of the tensor cores' peak that its main loop is taken to reach.
     pub efficiency: f64,
@@ -50,7 +50,7 @@ const fn tile(name: &'static str, main_loop: MainLoop, [rows, columns, depth]: [
     Tile { name, main_loop, rows, columns, depth, efficiency }
 }
 
-/// The same list as in `kernels/core/gemm.cuh`.
+/// This is the same list as in `kernels/core/gemm.cuh`.
 pub static TILES: [Tile; 11] = [
     tile("sm80_128x128", MainLoop::Portable, [128, 128, 32], 0.5),
     tile("sm80_128x64", MainLoop::Portable, [128, 64, 32], 0.38),

@@ -40,12 +40,12 @@ pub fn profile(
         launch.enqueue(stream, false)?;
         after.record()?;
     }
-    let timed = plan.launches.iter().zip(events.windows(2));
-    timed
-        .map(|(launch, pair)| {
-            Ok(KernelTime { seconds: pair[1].seconds_since(&pair[0])?, ..launch.description.clone() })
-        })
-        .collect()
+    let mut times = Vec::new();
+    for (launch, pair) in plan.launches.iter().zip(events.windows(2)) {
+        let seconds = pair[1].seconds_since(&pair[0])?;
+        times.push(KernelTime { seconds, ..launch.description.clone() });
+    }
+    Ok(times)
 }
 
 /// Runs a plan up to each chosen kernel, so that it has real inputs, and then times `repeats` launches of it as one
@@ -61,15 +61,19 @@ pub fn time_kernels(
     let (first_plan, first_arena) = runner.plan(context, contents.layout)?;
     let bytes = first_plan.arena_bytes;
     let wanted = ROTATION_BYTES.div_ceil(bytes).clamp(2, MAX_COPIES).min(repeats.max(1));
-    let copies = wanted.min(1 + stream.free_bytes()?.saturating_sub(SPARE_BYTES) / bytes);
+    let room = stream.free_bytes()?.saturating_sub(SPARE_BYTES);
+    let copies = wanted.min(1 + room / bytes);
     let other_arenas = (1..copies).map(|_| allocate_arena(stream, bytes)).collect::<Result<Vec<_>>>()?;
     let arenas: Vec<Address> = [first_arena].into_iter().chain(other_arenas.iter().map(Memory::address)).collect();
     let plans: Vec<Plan> = arenas.iter().map(|&arena| plan(context, contents.layout, arena)).collect();
-    plans.iter().zip(&arenas).try_for_each(|(plan, &arena)| upload(stream, plan, arena, contents))?;
+    for (plan, &arena) in plans.iter().zip(&arenas) {
+        upload(stream, plan, arena, contents)?;
+    }
     let kernels = &mut runner.kernels;
     let ready: Vec<Vec<Ready>> = plans.iter().map(|plan| kernels.prepare(&plan.launches)).collect::<Result<_>>()?;
 
-    let (start, end) = (stream.event()?, stream.event()?);
+    let start = stream.event()?;
+    let end = stream.event()?;
     let seconds_of = |work: &dyn Fn() -> Result<()>| {
         start.record()?;
         work()?;
@@ -88,7 +92,10 @@ pub fn time_kernels(
         }
         let mut seconds = Vec::new();
         if repeats == 0 {
-            stream.under_profiler(|| seconds_of(&|| enqueue(1)).map(|once| seconds.push(once)))?;
+            stream.under_profiler(|| {
+                seconds.push(seconds_of(&|| enqueue(1))?);
+                Ok(())
+            })?;
         } else {
             let graph = stream.capture(|| enqueue(repeats))?;
             stream.replay(&graph)?;
@@ -98,7 +105,9 @@ pub fn time_kernels(
         }
         // It works in place, so repeating it has worn away the values that the next kernels are to be timed on.
         if matches!(launch.kernel, Kernel::SoftmaxGradient(_)) {
-            ready.iter().flat_map(|plan| &plan[..=index]).try_for_each(|launch| launch.enqueue(stream, false))?;
+            for earlier in ready.iter().flat_map(|plan| &plan[..=index]) {
+                earlier.enqueue(stream, false)?;
+            }
         }
         timed.push(KernelSamples { launch: launch.description.clone(), seconds });
     }

@@ -24,7 +24,8 @@ pub struct Region<T> {
 
 impl<T: Pod> Region<T> {
     fn take(used: &mut usize, len: usize) -> Region<T> {
-        let offset = std::mem::replace(used, *used + (len * size_of::<T>()).next_multiple_of(16));
+        let offset = *used;
+        *used += (len * size_of::<T>()).next_multiple_of(16);
         Region { offset, len, element: PhantomData }
     }
 
@@ -56,7 +57,20 @@ pub enum Count {
     DistinctWords,
 }
 
-/// Wherever an entry is a row or a target, -1 is none.
+impl Count {
+    const LEN: usize = 4;
+
+    pub fn index(self) -> usize {
+        match self {
+            Count::Rows => 0,
+            Count::Slots => 1,
+            Count::Segments => 2,
+            Count::DistinctWords => 3,
+        }
+    }
+}
+
+/// Where each array lies in the upload of one shape. Wherever an entry is a row or a target, -1 is none.
 #[derive(Clone, Debug)]
 pub struct Upload {
     pub bytes: usize,
@@ -65,21 +79,21 @@ pub struct Upload {
     /// The head, then every tail.
     pub clusters: Region<Cluster>,
 
-    // By row.
+    // These have an entry for each row.
     pub inputs: Region<i32>,
     pub keys: Region<u32>,
     pub head_targets: Region<i32>,
     pub slots: Region<i32>,
 
-    // By slot.
+    // These have an entry for each slot; see `TailLists`.
     pub slot_rows: Region<i32>,
     pub slot_targets: Region<i32>,
 
-    // For the embedding's gradient.
+    // The embedding's gradient reads these.
     pub sorted_rows: Region<i32>,
     pub word_starts: Region<i32>,
 
-    // By segment.
+    // These have an entry for each segment.
     pub states: Region<StatePair>,
     pub segment_starts: Region<i32>,
     pub segment_ends: Region<i32>,
@@ -92,14 +106,17 @@ pub struct Upload {
 #[derive(Clone, Debug)]
 pub struct TimeMajor {
     pub steps: Region<LstmStep>,
-    /// By packed row: its row in the batch; 1 if it has one; and the row of `h` that its step starts from.
+    /// Each packed row's row in the batch.
     pub batch_rows: Region<i32>,
+    /// For each packed row, 1 if it holds a token.
     pub keys: Region<u32>,
+    /// For each packed row, the row of `h` that its step starts from.
     pub previous_rows: Region<i32>,
-    /// By row of the batch.
+    /// The packed row of each row of the batch.
     pub packed_rows: Region<i32>,
-    /// By segment: its rank + 1, and its last packed row + 1.
+    /// Each segment's rank, plus one.
     pub rank_ends: Region<i32>,
+    /// Each segment's last packed row, plus one.
     pub packed_ends: Region<i32>,
 }
 
@@ -120,10 +137,11 @@ impl Upload {
     pub fn new(shape: &Shape) -> Upload {
         let used = &mut 0;
         let rows_if = |needed: bool| if needed { shape.rows } else { 0 };
-        let (learning_rows, lstm_rows) = (rows_if(shape.task.learns()), rows_if(shape.time_steps > 0));
+        let learning_rows = rows_if(shape.task.learns());
+        let lstm_rows = rows_if(shape.time_steps > 0);
         Upload {
             settings: Region::take(used, 1),
-            spans: Region::take(used, 4),
+            spans: Region::take(used, Count::LEN),
             clusters: Region::take(used, 1 + MAX_TAILS),
             inputs: Region::take(used, shape.rows),
             keys: Region::take(used, shape.rows),
@@ -152,19 +170,19 @@ impl Upload {
     pub fn write(&self, bytes: &mut [u8], contents: &Contents, parts: &[Parts; 1 + MAX_TAILS]) {
         let Contents { batch, layout, learn, .. } = *contents;
         let dropout = learn.map_or(Dropout::OFF, |learn| learn.dropout);
-        let settings = Settings {
+        let mut settings = Settings {
             dropout_threshold: dropout.threshold,
             dropout_scale: dropout.scale(),
             loss_scale: learn.map_or(1.0, |learn| learn.loss_scale),
             ..Settings::default()
         };
-        self.settings.of(bytes)[0] = learn.and_then(|learn| learn.update).map_or(settings, |update| Settings {
-            lr: update.lr,
-            momentum: update.momentum,
-            clip: update.clip,
-            weight_decay: update.weight_decay,
-            ..settings
-        });
+        if let Some(update) = learn.and_then(|learn| learn.update) {
+            settings.lr = update.lr;
+            settings.momentum = update.momentum;
+            settings.clip = update.clip;
+            settings.weight_decay = update.weight_decay;
+        }
+        self.settings.of(bytes)[0] = settings;
 
         lay_out(self.inputs.of(bytes), &batch.inputs, contents);
         lay_out(self.head_targets.of(bytes), &batch.targets, contents);
@@ -177,8 +195,11 @@ impl Upload {
 
         let distinct_words =
             if learn.is_some() { self.write_word_order(bytes, contents.network.vocab_size) } else { 0 };
-        let counts = [layout.live_rows, layout.shape.slots(), batch.segments.len(), distinct_words];
-        self.spans.of(bytes).copy_from_slice(&counts.map(span));
+        let spans = self.spans.of(bytes);
+        spans[Count::Rows.index()] = span(layout.live_rows);
+        spans[Count::Slots.index()] = span(layout.shape.slots());
+        spans[Count::Segments.index()] = span(batch.segments.len());
+        spans[Count::DistinctWords.index()] = span(distinct_words);
 
         self.states.write(bytes, contents.states.iter().copied(), StatePair::default());
         self.segment_starts.write(bytes, layout.starts.iter().map(|&start| start as i32), 0);
@@ -197,10 +218,11 @@ impl Upload {
         let ranges = [self.head_targets, self.slots, self.slot_rows, self.slot_targets].map(|list| list.byte_range());
         let lists = bytes.get_disjoint_mut(ranges).expect("regions do not overlap");
         let [head_targets, slots, slot_rows, slot_targets] = lists.map(bytemuck::cast_slice_mut);
-        TailLists { head_targets, slots, slot_rows, slot_targets }.fill(&contents.network.softmax, shape);
+        let first_slots = std::array::from_fn(|tail| shape.first_slot(tail));
+        TailLists { head_targets, slots, slot_rows, slot_targets }.fill(&contents.network.softmax, first_slots);
     }
 
-    /// Returns the number of distinct inputs.
+    /// Lists the rows by their input word, and returns the number of distinct words.
     fn write_word_order(&self, bytes: &mut [u8], vocab_size: usize) -> usize {
         let by_word = rows_by_word(self.inputs.of(bytes), vocab_size);
         self.sorted_rows.write(bytes, by_word.iter().map(|&(_, row)| row), -1);
@@ -232,9 +254,13 @@ fn write_keys(keys: &mut [u32], dropout: Dropout, contents: &Contents) {
     for (segment, &start) in contents.batch.segments.iter().zip(&contents.layout.starts) {
         let own = keys[start..][..segment.rows.len()].iter_mut();
         if dropout.is_on() {
-            own.zip(segment.position..).for_each(|(key, position)| *key = dropout.row_key(position));
+            for (key, position) in own.zip(segment.position..) {
+                *key = dropout.row_key(position);
+            }
         } else {
-            own.enumerate().for_each(|(offset, key)| *key = offset as u32 + 1);
+            for (offset, key) in own.enumerate() {
+                *key = offset as u32 + 1;
+            }
         }
     }
 }
@@ -247,10 +273,15 @@ fn rows_by_word(inputs: &[i32], vocab_size: usize) -> Vec<(i32, i32)> {
     for shift in (0..=vocab_size.ilog2()).step_by(DIGIT_BITS) {
         let digit = |word: i32| (word >> shift) as usize % (1 << DIGIT_BITS);
         let mut places = [0u32; 1 << DIGIT_BITS];
-        pairs.iter().for_each(|&(word, _)| places[digit(word)] += 1);
+        for &(word, _) in &pairs {
+            places[digit(word)] += 1;
+        }
+        // Each digit's count becomes the place of its first pair.
         let mut before = 0;
         for place in &mut places {
-            before += std::mem::replace(place, before);
+            let count = *place;
+            *place = before;
+            before += count;
         }
         for &(word, row) in &pairs {
             let place = &mut places[digit(word)];
@@ -272,7 +303,8 @@ impl TimeMajor {
         }
         self.keys.write(bytes, std::iter::repeat_n(1, layout.tokens), 0);
 
-        let (mut first_row, mut previous_first) = (0, 0);
+        let mut first_row = 0;
+        let mut previous_first = 0;
         for time in 0..layout.shape.time_steps {
             let live = live_at(time);
             self.steps.of(bytes)[time] = LstmStep {
@@ -282,7 +314,8 @@ impl TimeMajor {
                 continuing: live_at(time + 1) as i32,
             };
             for (rank, &segment) in ranked[..live].iter().enumerate() {
-                let (packed, row) = (first_row + rank, layout.starts[segment] + time);
+                let packed = first_row + rank;
+                let row = layout.starts[segment] + time;
                 self.batch_rows.of(bytes)[packed] = row as i32;
                 self.packed_rows.of(bytes)[row] = packed as i32;
                 self.previous_rows.of(bytes)[packed] = (previous_first + rank) as i32;

@@ -4,7 +4,11 @@
 
 #[cfg(target_arch = "aarch64")]
 pub(super) mod neon;
+mod packet;
 pub(super) mod plain;
+#[cfg(test)]
+mod tests;
+mod tile_shape;
 mod vector;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod x86;
@@ -15,19 +19,9 @@ use plain as baseline;
 use x86 as baseline;
 
 pub(super) use baseline::{prefetch, processor_name};
+pub(super) use packet::{HalfPacket, LANES, Packet, packets_for};
+pub(super) use tile_shape::TileShape;
 pub(super) use vector::{SUBNORMAL_GUARD, Vector};
-
-pub(super) const LANES: usize = 16;
-
-/// One cache line of channels. Rows are whole lines, and the channels past a row's width are zero.
-pub(super) type Line = [f32; LANES];
-
-/// The same channels in bf16.
-pub(super) type HalfLine = [u16; LANES];
-
-pub(super) fn lines_for(floats: usize) -> usize {
-    floats.div_ceil(LANES)
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Instructions {
@@ -46,65 +40,39 @@ pub(super) enum Instructions {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Isa {
     pub name: &'static str,
-    /// Private, since holding a value is the proof that its instructions were detected.
+    /// This is private, since holding a value is the proof that its instructions were detected.
     instructions: Instructions,
     pub tile: TileShape,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct TileShape {
-    pub rows: usize,
-    /// How many lines the vector registers hold.
-    pub registers: usize,
-    /// How far a tile runs along the sum, so that its weights stay in the first-level cache.
-    pub depth: usize,
-}
-
-impl TileShape {
-    pub const PLAIN: TileShape = TileShape { rows: 2, registers: 4, depth: 256 };
-    /// A sixth row would make the compiler spill registers.
-    #[cfg(target_arch = "aarch64")]
-    pub const NEON: TileShape = TileShape { rows: 5, registers: 8, depth: 256 };
-    #[cfg(target_arch = "x86_64")]
-    pub const AVX2: TileShape = TileShape { rows: 6, registers: 8, depth: 256 };
-    #[cfg(target_arch = "x86_64")]
-    pub const AVX512: TileShape = TileShape { rows: 6, registers: 32, depth: 128 };
-
-    /// In panels. The registers hold the sums, a line of each panel, and the row's value; one row needs no panel twice.
-    pub const fn widest(&self, rows: usize) -> usize {
-        match (self.registers - 1) / if rows > 1 { rows + 1 } else { 1 } {
-            0..2 => 1,
-            2..4 => 2,
-            _ => 4,
-        }
-    }
 }
 
 impl Isa {
     pub const PLAIN: Isa = Isa { name: "plain", instructions: Instructions::Plain, tile: TileShape::PLAIN };
 
-    /// Fastest first.
+    /// The instruction sets of this processor, fastest first.
     pub fn available() -> Vec<Isa> {
-        let candidates = [
-            #[cfg(target_arch = "x86_64")]
-            (is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512bw")).then_some((
-                "avx512bf16",
-                Instructions::Avx512Bf16,
-                TileShape::AVX512,
-            )),
-            #[cfg(target_arch = "x86_64")]
-            is_x86_feature_detected!("avx512f").then_some(("avx512", Instructions::Avx512, TileShape::AVX512)),
-            #[cfg(target_arch = "x86_64")]
-            (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some((
-                "avx2",
-                Instructions::Avx2,
-                TileShape::AVX2,
-            )),
-            #[cfg(target_arch = "aarch64")]
-            std::arch::is_aarch64_feature_detected!("neon").then_some(("neon", Instructions::Neon, TileShape::NEON)),
-            Some((Isa::PLAIN.name, Instructions::Plain, TileShape::PLAIN)),
-        ];
-        candidates.into_iter().flatten().map(|(name, instructions, tile)| Isa { name, instructions, tile }).collect()
+        let mut available = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        {
+            if is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512bw") {
+                available.push(Isa {
+                    name: "avx512bf16",
+                    instructions: Instructions::Avx512Bf16,
+                    tile: TileShape::AVX512,
+                });
+            }
+            if is_x86_feature_detected!("avx512f") {
+                available.push(Isa { name: "avx512", instructions: Instructions::Avx512, tile: TileShape::AVX512 });
+            }
+            if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+                available.push(Isa { name: "avx2", instructions: Instructions::Avx2, tile: TileShape::AVX2 });
+            }
+        }
+        #[cfg(target_arch = "aarch64")]
+        if std::arch::is_aarch64_feature_detected!("neon") {
+            available.push(Isa { name: "neon", instructions: Instructions::Neon, tile: TileShape::NEON });
+        }
+        available.push(Isa::PLAIN);
+        available
     }
 
     /// Whether one instruction multiplies and adds pairs of bf16.
@@ -112,7 +80,11 @@ impl Isa {
         match self.instructions {
             #[cfg(target_arch = "x86_64")]
             Instructions::Avx512Bf16 => true,
-            _ => false,
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx2 | Instructions::Avx512 => false,
+            #[cfg(target_arch = "aarch64")]
+            Instructions::Neon => false,
+            Instructions::Plain => false,
         }
     }
 

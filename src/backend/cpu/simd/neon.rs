@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::TileShape;
+use super::tile_shape::TileShape;
 use super::vector::vector;
 
 vector!(Neon([float32x4_t; 4]) {

@@ -2,10 +2,12 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{LANES, Line, TileShape, Vector};
+use super::packet::{LANES, Packet};
+use super::tile_shape::TileShape;
+use super::vector::Vector;
 
 #[derive(Clone, Copy)]
-pub(in crate::backend::cpu) struct Plain(Line);
+pub(in crate::backend::cpu) struct Plain(Packet);
 
 impl Plain {
     #[inline(always)]
@@ -18,7 +20,11 @@ impl Plain {
 
     #[inline(always)]
     fn zip_from(self, other: Plain, first: usize) -> Plain {
-        Plain(std::array::from_fn(|lane| [&self, &other][lane % 2].0[lane / 4 * 4 + first + lane % 4 / 2]))
+        Plain(std::array::from_fn(|lane| {
+            let source = if lane % 2 == 0 { &self } else { &other };
+            let quad_start = lane / 4 * 4;
+            source.0[quad_start + first + lane % 4 / 2]
+        }))
     }
 }
 
@@ -45,16 +51,16 @@ impl Vector for Plain {
     }
 
     #[inline(always)]
-    fn load(line: &Line) -> Plain {
-        Plain(*line)
+    fn load(packet: &Packet) -> Plain {
+        Plain(*packet)
     }
 
     #[inline(always)]
-    fn line(self) -> Line {
+    fn packet(self) -> Packet {
         self.0
     }
 
-    /// Not fused: without the instruction, that would be a library call.
+    /// This is not fused, since without the instruction, that would be a library call.
     #[inline(always)]
     fn mul_add(self, factor: Plain, addend: Plain) -> Plain {
         self * factor + addend
@@ -98,7 +104,7 @@ impl Vector for Plain {
 
 #[cfg(not(target_arch = "x86_64"))]
 #[inline(always)]
-pub(in crate::backend::cpu) fn prefetch(_line: *const Line) {}
+pub(in crate::backend::cpu) fn prefetch(_packet: *const Packet) {}
 
 #[cfg(not(target_arch = "x86_64"))]
 pub(in crate::backend::cpu) fn processor_name() -> String {

@@ -3,7 +3,8 @@
 use std::f32::consts::LOG2_E;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{HalfLine, LANES, Line, TileShape};
+use super::packet::{HalfPacket, LANES, Packet};
+use super::tile_shape::TileShape;
 
 /// Past this, exponentials saturate, which keeps them and their reciprocals far from infinite and subnormal numbers.
 const EXP_LIMIT: f32 = 60.0;
@@ -12,7 +13,7 @@ const EXP_LIMIT: f32 = 60.0;
 /// becoming subnormal, which many processors handle a hundred times slower.
 pub(in crate::backend::cpu) const SUBNORMAL_GUARD: f32 = 1e-12;
 
-/// A [`Line`] in registers. Only `vectorized!` names an implementation, and only after detecting its instructions.
+/// A [`Packet`] in registers. Only `vectorized!` names an implementation, and only after detecting its instructions.
 ///
 /// Code over a `Vector` uses no closures: they would be compiled without those instructions.
 pub(in crate::backend::cpu) trait Vector:
@@ -23,21 +24,21 @@ pub(in crate::backend::cpu) trait Vector:
     const HAS_BF16: bool = false;
 
     fn splat(value: f32) -> Self;
-    fn load(line: &Line) -> Self;
-    fn line(self) -> Line;
+    fn load(packet: &Packet) -> Self;
+    fn packet(self) -> Packet;
     /// `self · factor + addend`.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// A NaN in `other` is kept.
     fn max(self, other: Self) -> Self;
     /// A NaN in `other` is kept.
     fn min(self, other: Self) -> Self;
-    /// In each group of four lanes, the first two of `self` and of `other` in turn.
+    /// In each group of four lanes, takes the first two of `self` and of `other` in turn.
     fn zip_low(self, other: Self) -> Self;
-    /// The same for the last two.
+    /// Does the same with the last two.
     fn zip_high(self, other: Self) -> Self;
     /// Shifts the low bits of each lane into its exponent.
     fn shift_to_exponent(self) -> Self;
-    /// Each lane holds a pair of bf16: widens the one in its low bits.
+    /// Where each lane holds a pair of bf16, widens the one in its low bits.
     fn low_halves(self) -> Self;
     /// Widens the other.
     fn high_halves(self) -> Self;
@@ -49,7 +50,7 @@ pub(in crate::backend::cpu) trait Vector:
 
     /// Writes column `c` of `square` to `target[c · stride]`. Loads move the groups of four, which halves the shuffles.
     #[inline(always)]
-    fn transpose(square: &[Line; LANES], target: &mut [Line], stride: usize) {
+    fn transpose(square: &[Packet; LANES], target: &mut [Packet], stride: usize) {
         let square: &[[[f32; 4]; 4]; LANES] = bytemuck::must_cast_ref(square);
         let target = &mut target[..=(LANES - 1) * stride];
         for quad in 0..4 {
@@ -64,15 +65,15 @@ pub(in crate::backend::cpu) trait Vector:
             }
             let [a, b, c, d] = rows;
             for (column, even, odd) in [(0, a.zip_low(c), b.zip_low(d)), (2, a.zip_high(c), b.zip_high(d))] {
-                target[(4 * quad + column) * stride] = even.zip_low(odd).line();
-                target[(4 * quad + column + 1) * stride] = even.zip_high(odd).line();
+                target[(4 * quad + column) * stride] = even.zip_low(odd).packet();
+                target[(4 * quad + column + 1) * stride] = even.zip_high(odd).packet();
             }
         }
     }
 
-    /// Each lane holds that of `low` and that of `high`.
+    /// Packs each lane of `low` and of `high` into one word.
     #[inline(always)]
-    fn pairs(low: HalfLine, high: HalfLine) -> Self {
+    fn pairs(low: HalfPacket, high: HalfPacket) -> Self {
         let mut words = [[0; 2]; LANES];
         for lane in 0..LANES {
             words[lane] = [low[lane], high[lane]];
@@ -83,65 +84,71 @@ pub(in crate::backend::cpu) trait Vector:
     /// Adds the products of the high halves to `addend`, and then those of the low halves.
     #[inline(always)]
     fn dot_pairs(self, pairs: Self, addend: Self) -> Self {
-        self.low_halves().mul_add(pairs.low_halves(), self.high_halves().mul_add(pairs.high_halves(), addend))
+        let with_high = self.high_halves().mul_add(pairs.high_halves(), addend);
+        self.low_halves().mul_add(pairs.low_halves(), with_high)
     }
 
     #[inline(always)]
-    fn widen(halves: HalfLine) -> Self {
-        let mut line = [0.0; LANES];
+    fn widen(halves: HalfPacket) -> Self {
+        let mut packet = [0.0; LANES];
         for lane in 0..LANES {
-            line[lane] = f32::from_bits(u32::from(halves[lane]) << 16);
+            packet[lane] = f32::from_bits(u32::from(halves[lane]) << 16);
         }
-        Self::load(&line)
+        Self::load(&packet)
     }
 
     /// Rounds to the nearest bf16, and a tie to the even one.
     #[inline(always)]
-    fn narrow(self) -> HalfLine {
+    fn narrow(self) -> HalfPacket {
         // Rounding could carry a NaN's bits over into a zero, and cutting them off could leave an infinity.
         const QUIET: u32 = 1 << 22;
-        let (line, mut halves) = (self.line(), [0; LANES]);
+        let packet = self.packet();
+        let mut halves = [0; LANES];
         for lane in 0..LANES {
-            let bits = line[lane].to_bits();
-            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-            halves[lane] = (if line[lane].is_nan() { bits | QUIET } else { rounded } >> 16) as u16;
+            let bits = packet[lane].to_bits();
+            let is_odd = (bits >> 16) & 1;
+            let rounded = bits.wrapping_add(0x7fff + is_odd);
+            let kept = if packet[lane].is_nan() { bits | QUIET } else { rounded };
+            halves[lane] = (kept >> 16) as u16;
         }
         halves
     }
 
     #[inline(always)]
     fn sum(self) -> f32 {
-        let mut line = self.line();
+        let mut packet = self.packet();
         for half in [8, 4, 2, 1] {
             for lane in 0..half {
-                line[lane] += line[lane + half];
+                packet[lane] += packet[lane + half];
             }
         }
-        line[0]
+        packet[0]
     }
 
     #[inline(always)]
     fn largest(self) -> f32 {
-        let mut line = self.line();
+        let mut packet = self.packet();
         for half in [8, 4, 2, 1] {
             for lane in 0..half {
-                line[lane] = if line[lane] > line[lane + half] { line[lane] } else { line[lane + half] };
+                packet[lane] = if packet[lane] > packet[lane + half] { packet[lane] } else { packet[lane + half] };
             }
         }
-        line[0]
+        packet[0]
     }
 
-    /// `(2ⁿ, q)` such that `exp(self) = 2ⁿ · (1 + q)`.
+    /// Returns `(2ⁿ, q)` such that `exp(self) = 2ⁿ · (1 + q)`.
     #[inline(always)]
     fn exp_parts(self) -> (Self, Self) {
         // At 1.5·2²³ floats are one apart, so the sum holds n, rounded and biased, in its low bits.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
-        // ln 2, split so that n times the first part is exact.
+        // Here ln 2 is split so that n times the first part is exact.
         const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
         let x = Self::splat(EXP_LIMIT).min(Self::splat(-EXP_LIMIT).max(self));
         let rounded = x.mul_add(Self::splat(LOG2_E), Self::splat(ROUNDER));
         let n = rounded - Self::splat(ROUNDER);
-        let r = n.mul_add(Self::splat(-LN_2[1]), n.mul_add(Self::splat(-LN_2[0]), x));
+        let r = n.mul_add(Self::splat(-LN_2[0]), x);
+        let r = n.mul_add(Self::splat(-LN_2[1]), r);
+        // Horner's rule sums the Taylor series of (exp(r) − 1) / r.
         let series = r.mul_add(Self::splat(1.0 / 720.0), Self::splat(1.0 / 120.0));
         let series = series.mul_add(r, Self::splat(1.0 / 24.0)).mul_add(r, Self::splat(1.0 / 6.0));
         let series = series.mul_add(r, Self::splat(0.5)).mul_add(r, Self::splat(1.0));
@@ -159,7 +166,7 @@ pub(in crate::backend::cpu) trait Vector:
         Self::splat(1.0) / (Self::splat(1.0) + (Self::splat(0.0) - self).exp())
     }
 
-    /// From `exp(2x) − 1`, which keeps its precision near zero.
+    /// This works from `exp(2x) − 1`, which keeps its precision near zero.
     #[inline(always)]
     fn tanh(self) -> Self {
         let (power, fraction) = (self + self).exp_parts();
@@ -173,8 +180,8 @@ pub(in crate::backend::cpu) trait Vector:
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vector {
     ($name:ident([$register:ty; $count:literal]) {
-        tile: $tile:expr, splat: $splat:expr, add: $add:expr, sub: $sub:expr, mul: $mul:expr, div: $div:expr, max: $max:expr,
-        min: $min:expr, zip_low: $zip_low:expr, zip_high: $zip_high:expr,
+        tile: $tile:expr, splat: $splat:expr, add: $add:expr, sub: $sub:expr, mul: $mul:expr, div: $div:expr,
+        max: $max:expr, min: $min:expr, zip_low: $zip_low:expr, zip_high: $zip_high:expr,
         mul_add: |$a:ident, $b:ident, $c:ident| $mul_add:expr,
         $($unary:ident: |$x:ident| $result:expr,)*
     } $($item:item)*) => {
@@ -201,8 +208,8 @@ macro_rules! vector {
             vector!(@binary div, $count, $div);
         }
 
-        impl super::Vector for $name {
-            const TILE: super::TileShape = $tile;
+        impl super::vector::Vector for $name {
+            const TILE: super::tile_shape::TileShape = $tile;
 
             vector!(@binary max, $count, $max);
             vector!(@binary min, $count, $min);
@@ -216,21 +223,23 @@ macro_rules! vector {
             }
 
             #[inline(always)]
-            fn load(line: &super::Line) -> Self {
+            fn load(packet: &super::packet::Packet) -> Self {
                 // SAFETY: both are sixteen floats.
-                Self(unsafe { std::mem::transmute::<super::Line, [$register; $count]>(*line) })
+                Self(unsafe { std::mem::transmute::<super::packet::Packet, [$register; $count]>(*packet) })
             }
 
             #[inline(always)]
-            fn line(self) -> super::Line {
+            fn packet(self) -> super::packet::Packet {
                 // SAFETY: both are sixteen floats.
-                unsafe { std::mem::transmute::<[$register; $count], super::Line>(self.0) }
+                unsafe { std::mem::transmute::<[$register; $count], super::packet::Packet>(self.0) }
             }
 
             #[inline(always)]
             fn mul_add(mut self, factor: Self, addend: Self) -> Self {
                 for index in 0..$count {
-                    let ($a, $b, $c) = (self.0[index], factor.0[index], addend.0[index]);
+                    let $a = self.0[index];
+                    let $b = factor.0[index];
+                    let $c = addend.0[index];
                     // SAFETY: this type is only used where its instructions were detected.
                     self.0[index] = unsafe { $mul_add };
                 }
@@ -265,71 +274,3 @@ macro_rules! vector {
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(super) use vector;
-
-#[cfg(test)]
-mod tests {
-    use half::bf16;
-
-    use super::super::{Isa, vectorized};
-    use super::*;
-
-    vectorized! {
-        fn functions<V>(x: f32) -> [f32; 3] {
-            let x = V::splat(x);
-            [x.exp().line()[0], x.sigmoid().line()[7], x.tanh().line()[15]]
-        }
-
-        fn there_and_back<V>(line: &Line) -> (HalfLine, Line) {
-            let halves = V::load(line).narrow();
-            (halves, V::widen(halves).line())
-        }
-
-        fn dot_pairs<V>(a: &Line, b: &Line, addend: f32) -> Line {
-            V::load(a).dot_pairs(V::load(b), V::splat(addend)).line()
-        }
-    }
-
-    #[test]
-    fn functions_are_accurate_and_keep_nan() {
-        for isa in Isa::available() {
-            for x in (-2900..2900).map(|step| step as f32 / 100.0).chain([1e-6, -1e-12]) {
-                let exact = f64::from(x);
-                let expected = [exact.exp(), 1.0 / (1.0 + (-exact).exp()), exact.tanh()];
-                for (actual, expected) in functions(&isa, x).into_iter().zip(expected) {
-                    assert!((f64::from(actual) - expected).abs() <= 1e-6 * expected.abs(), "{} at {x}", isa.name);
-                }
-            }
-            assert!(functions(&isa, f32::NAN).iter().all(|value| value.is_nan()));
-            assert_eq!(functions(&isa, f32::INFINITY)[1..], [1.0, 1.0]);
-            assert_eq!(functions(&isa, f32::NEG_INFINITY)[2], -1.0);
-        }
-    }
-
-    #[test]
-    fn every_normal_bf16_is_rounded_to_from_both_sides_and_a_tie_goes_to_the_even_one() {
-        for isa in Isa::available() {
-            for upper in 0..=u32::from(u16::MAX) {
-                let lowers = [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff];
-                let line: Line = std::array::from_fn(|lane| f32::from_bits(upper << 16 | lowers[lane % 6]));
-                let (halves, widened) = there_and_back(&isa, &line);
-                for lane in (0..LANES).filter(|&lane| !line[lane].is_subnormal()) {
-                    let expected = bf16::from_f32(line[lane]);
-                    let is_right = halves[lane] == expected.to_bits() && widened[lane] == expected.to_f32();
-                    assert!(is_right || expected.is_nan() && widened[lane].is_nan(), "{} at {upper:#x}", isa.name);
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn a_dot_of_pairs_adds_both_products_of_each_lane() {
-        let pairs = |value: fn(f32) -> f32| -> Line {
-            bytemuck::cast(std::array::from_fn::<_, 32, _>(|index| bf16::from_f32(value(index as f32))))
-        };
-        // 0.5 + 2l·(3 − 2l) + (2l + 1)·(2 − 2l)
-        let expected: Line = std::array::from_fn(|lane| 2.5 + 8.0 * lane as f32 * (1.0 - lane as f32));
-        for isa in Isa::available() {
-            assert_eq!(dot_pairs(&isa, &pairs(|index| index), &pairs(|index| 3.0 - index), 0.5), expected);
-        }
-    }
-}

@@ -5,8 +5,9 @@ use std::mem::transmute;
 
 use bytemuck::must_cast;
 
+use super::packet::{HalfPacket, Packet};
+use super::tile_shape::TileShape;
 use super::vector::vector;
-use super::{HalfLine, Line, TileShape};
 
 vector!(Avx2([__m256; 2]) {
     tile: TileShape::AVX2,
@@ -32,17 +33,18 @@ vector!(Avx2([__m256; 2]) {
     }
 
     #[inline(always)]
-    fn pairs(low: HalfLine, high: HalfLine) -> Self {
+    fn pairs(low: HalfPacket, high: HalfPacket) -> Self {
         let [low, high]: [__m256i; 2] = must_cast([low, high]);
         // SAFETY: as above.
         unsafe {
-            let (a, b) = (_mm256_unpacklo_epi16(low, high), _mm256_unpackhi_epi16(low, high));
+            let a = _mm256_unpacklo_epi16(low, high);
+            let b = _mm256_unpackhi_epi16(low, high);
             Self(must_cast([_mm256_permute2x128_si256::<0x20>(a, b), _mm256_permute2x128_si256::<0x31>(a, b)]))
         }
     }
 
     #[inline(always)]
-    fn widen(halves: HalfLine) -> Self {
+    fn widen(halves: HalfPacket) -> Self {
         let [a, b]: [__m128i; 2] = must_cast(halves);
         // SAFETY: as above.
         Self(must_cast(unsafe { [_mm256_cvtepu16_epi32(a), _mm256_cvtepu16_epi32(b)] })).low_halves()
@@ -78,16 +80,17 @@ macro_rules! avx512 {
             }
 
             #[inline(always)]
-            fn pairs(low: HalfLine, high: HalfLine) -> Self {
+            fn pairs(low: HalfPacket, high: HalfPacket) -> Self {
                 // SAFETY: as above.
                 unsafe {
-                    let (low, high) = (_mm512_cvtepu16_epi32(must_cast(low)), _mm512_castps_si512(Self::widen(high).0[0]));
+                    let low = _mm512_cvtepu16_epi32(must_cast(low));
+                    let high = _mm512_castps_si512(Self::widen(high).0[0]);
                     Self([_mm512_castsi512_ps(_mm512_or_si512(low, high))])
                 }
             }
 
             #[inline(always)]
-            fn widen(halves: HalfLine) -> Self {
+            fn widen(halves: HalfPacket) -> Self {
                 // SAFETY: as above.
                 Self([unsafe { _mm512_castsi512_ps(_mm512_cvtepu16_epi32(must_cast(halves))) }]).low_halves()
             }
@@ -112,17 +115,17 @@ avx512!(Avx512Bf16
     }
 
     #[inline(always)]
-    fn narrow(self) -> HalfLine {
+    fn narrow(self) -> HalfPacket {
         // SAFETY: as above.
-        unsafe { transmute::<__m256bh, HalfLine>(_mm512_cvtneps_pbh(self.0[0])) }
+        unsafe { transmute::<__m256bh, HalfPacket>(_mm512_cvtneps_pbh(self.0[0])) }
     }
 );
 
-/// Asks for a line in the second-level cache. The address need not be valid.
+/// Asks for a packet in the second-level cache. The address need not be valid.
 #[inline(always)]
-pub(in crate::backend::cpu) fn prefetch(line: *const Line) {
+pub(in crate::backend::cpu) fn prefetch(packet: *const Packet) {
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(packet.cast()) }
 }
 
 pub(in crate::backend::cpu) fn processor_name() -> String {

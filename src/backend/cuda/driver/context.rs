@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::check;
+use super::library::check;
 use crate::error::Result;
 
 pub struct Context {
@@ -33,7 +33,8 @@ impl Context {
         if let Some(context) = kept.get(&index) {
             return Ok(context.clone());
         }
-        let (mut device, mut raw) = (0, null_mut());
+        let mut device = 0;
+        let mut raw = null_mut();
         // SAFETY: each pointer is to a live local.
         unsafe {
             driver!(cuDeviceGet(&mut device, index as i32))?;
@@ -61,7 +62,8 @@ impl Context {
 
     pub fn capability(&self) -> Result<(i32, i32)> {
         let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        Ok((major, self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?))
+        let minor = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        Ok((major, minor))
     }
 
     pub fn sm_count(&self) -> Result<usize> {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Owned, Stream, check};
+use super::library::check;
+use super::stream::{Owned, Stream};
 use crate::error::Result;
 
 pub type Event = Owned<sys::CUevent>;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::{Owned, Stream, check};
+use super::library::check;
+use super::stream::{Owned, Stream};
 use crate::backend::cuda::abi::Geometry;
 use crate::error::Result;
 
@@ -53,7 +54,9 @@ impl Stream {
         use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as SHARED_LIMIT;
         let symbol = |suffix| CString::new(format!("{name}{suffix}")).expect("kernel names have no NUL");
         let [kernel_name, geometry_name] = ["", "_geometry"].map(symbol);
-        let (mut raw, mut address, mut bytes) = (null_mut(), 0, 0);
+        let mut raw = null_mut();
+        let mut address = 0;
+        let mut bytes = 0;
         // SAFETY: the names end in NUL, and each other pointer is to a live local.
         unsafe {
             driver!(cuModuleGetFunction(&mut raw, module.raw, kernel_name.as_ptr()))?;
@@ -104,7 +107,8 @@ impl Stream {
 
     /// Records what `enqueue` puts on the stream, without running it.
     pub fn capture(self: &Arc<Self>, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut executable = null_mut();
         // SAFETY: each pointer is to a live local, and the capture is ended whether or not `enqueue` fails.
         unsafe {
             // Other threads may allocate meanwhile, for engines of their own.

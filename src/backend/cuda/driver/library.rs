@@ -1,11 +1,13 @@
-//! Finds the driver's functions.
+//! Finds the driver's functions, and checks their results.
 //!
 //! cudarc supplies their types but does not load them. It would try `libcuda.so` first, and where the toolkit's stub
 //! of that name is on the library path, that hides a working driver.
 
+use std::ffi::CStr;
+use std::ptr::null;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::CUresult;
+use cudarc::driver::sys::{self, CUresult};
 use libloading::Library;
 
 use crate::error::{Error, Result};
@@ -64,4 +66,24 @@ macro_rules! driver {
     ($name:ident($($argument:expr),* $(,)?)) => {
         function!($name($($argument),*)).and_then(|call| check(stringify!($name), call($($argument),*)))
     };
+}
+
+/// Turns the result of the driver's function `call` into ours.
+pub fn check(call: &str, code: CUresult) -> Result<()> {
+    if code == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    if code == CUresult::CUDA_ERROR_STUB_LIBRARY {
+        let advice = "take the folder `stubs` off the library path";
+        return Err(Error::Device(format!(
+            "the CUDA toolkit's stub was loaded in place of the NVIDIA driver: {advice}"
+        )));
+    }
+    let mut text = null();
+    // SAFETY: the driver sets the pointer to a static text, or leaves it null.
+    let text = unsafe {
+        function!(cuGetErrorString(_, _))?(code, &mut text);
+        if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
+    };
+    Err(Error::Device(format!("the CUDA driver failed in {call}: {text} ({code:?})")))
 }

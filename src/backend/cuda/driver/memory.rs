@@ -7,7 +7,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Owned, Stream, check};
+use super::library::check;
+use super::stream::{Owned, Stream};
 use crate::backend::cuda::abi::Address;
 use crate::error::{Error, Result};
 
@@ -25,7 +26,8 @@ pub struct Pinned {
 
 impl Stream {
     pub fn free_bytes(&self) -> Result<usize> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: each pointer is to a live local.
         unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total))? };
         Ok(free)
@@ -33,7 +35,9 @@ impl Stream {
 
     /// `purpose` completes "needs N MB for …".
     pub fn allocate(self: &Arc<Self>, bytes: usize, purpose: &str) -> Result<Memory> {
-        let (mut address, mut free, mut total) = (0, 0, 0);
+        let mut address = 0;
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: each pointer is to a live local.
         let destroy = unsafe {
             match function!(cuMemAlloc_v2(_, _))?(&mut address, bytes.max(1)) {
@@ -105,7 +109,7 @@ impl Memory {
 }
 
 impl Pinned {
-    /// Only while no copy of it is pending.
+    /// The caller must know that no copy of it is pending.
     pub fn contents(&mut self) -> &mut [u8] {
         // SAFETY: the allocation has `bytes` initialised bytes, and `&mut self` makes this the only reference.
         unsafe { std::slice::from_raw_parts_mut(self.allocation.raw.cast(), self.bytes) }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use cudarc::driver::sys;
 
-use super::check;
+use super::library::check;
 use crate::backend::cuda::abi::Matrix;
 use crate::error::Result;
 

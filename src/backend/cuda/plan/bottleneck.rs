@@ -1,6 +1,6 @@
 //! The launch of a fused bottleneck block.
 
-use super::{Planner, row_bytes};
+use super::planner::{Planner, row_bytes};
 use crate::backend::cuda::abi::{ActivateArgs, BottleneckArgs, padded};
 use crate::backend::cuda::blocks::{Block, TILE_ROWS, tile_count};
 use crate::backend::cuda::kernels::Kernel;
@@ -10,11 +10,12 @@ use crate::tensor::Field;
 impl Planner<'_> {
     pub(super) fn bottleneck(&mut self, block: &Block) {
         let [narrow, middle, widen] = &block.layers;
-        let (input, rows) = (self.buffers[narrow.input], self.batch_rows());
+        let input = self.buffers[narrow.input];
+        let rows = self.batch_rows();
         let layers = [narrow, middle, widen].map(|layer| layer.weights);
         let [narrow_bias, middle_bias, widen_bias] = layers.map(|id| self.bias(id, self.context.addresses.values));
-        let (operands, weights) =
-            (layers.map(|id| self.operand(id)), layers.map(|id| &self.context.network.weights[id]));
+        let operands = layers.map(|id| self.operand(id));
+        let weights = layers.map(|id| &self.context.network.weights[id]);
         let args = BottleneckArgs {
             tokens: rows.span,
             input_columns: input.columns,
@@ -30,21 +31,24 @@ impl Planner<'_> {
 
         let tiles = |rows: usize| tile_count(rows, weights[1].taps);
         let values: usize = weights.iter().map(|weights| weights.len(Field::Matrix)).sum();
-        let padded_values: usize = operands
-            .iter()
-            .map(|w| (w.rows as usize).next_multiple_of(128) * (w.columns as usize).next_multiple_of(64))
-            .sum();
+        let mut padded_values = 0;
+        for operand in operands {
+            let outputs = (operand.rows as usize).next_multiple_of(128);
+            let depth = (operand.columns as usize).next_multiple_of(64);
+            padded_values += outputs * depth;
+        }
         // The narrow layer reads the input once for every 256 of its outputs. A skip that is the input counts once.
         let input_bytes = TILE_ROWS * row_bytes(&[input]) * operands[0].rows as usize / 256;
         let other_input = if args.widen.skip.data == input.data { 0 } else { 2 * weights[0].inputs };
+        let bytes_per_tile = 2 * padded_values + input_bytes;
         let work = Work {
             flops: 2 * (rows.tokens * values) as u64,
             issued_flops: 2 * (tiles(rows.live) * TILE_ROWS * padded_values) as u64,
             bytes: (2 * values + rows.tokens * (other_input + args.widen.row_bytes())) as u64,
-            issued_bytes: (tiles(rows.live) * (2 * padded_values + input_bytes) + rows.live * args.widen.row_bytes())
-                as u64,
+            issued_bytes: (tiles(rows.live) * bytes_per_tile + rows.live * args.widen.row_bytes()) as u64,
         };
         let kernel = Kernel::Bottleneck(args, [input, operands[0], operands[1], operands[2]]);
-        self.push(kernel, self.grid(tiles(rows.capacity), 1), Some(narrow.weights), Pass::Forward, work);
+        let grid = self.grid(tiles(rows.capacity), 1);
+        self.push(kernel, grid, Some(narrow.weights), Pass::Forward, work);
     }
 }

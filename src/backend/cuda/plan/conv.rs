@@ -1,6 +1,6 @@
-//! A convolution's forward step, with its history if there are states; and the epilogues that run alone.
+//! A convolution's forward pass, with its history if there are states; and the epilogues that run alone.
 
-use super::{Planner, Rows, row_bytes, traffic};
+use super::planner::{Planner, Rows, row_bytes, traffic};
 use crate::backend::cuda::abi::{ActivateArgs, Address, BackpropArgs, CarryArgs, Matrix, Source};
 use crate::backend::cuda::kernels::{Epilogue, Kernel};
 use crate::backend::cuda::layout::History;
@@ -22,7 +22,8 @@ impl Planner<'_> {
         let offset = self.context.states.offsets[weights];
         match self.shape.history {
             History::Gaps if history > 0 => {
-                let (starts, ends) = (self.uploaded(|u| u.segment_starts, 0), self.uploaded(|u| u.segment_ends, 0));
+                let starts = self.uploaded(|upload| upload.segment_starts, 0);
+                let ends = self.uploaded(|upload| upload.segment_ends, 0);
                 self.carry_rows(input, offset, history, starts, ends);
                 input
             }
@@ -31,13 +32,13 @@ impl Planner<'_> {
                 let data = self.scratch_matrix(self.shape.rows, row_len as usize).data;
                 let window = Matrix { data, columns: row_len, pitch: row_len, ..input };
                 let args = CarryArgs { window, ..self.carry_args(input, offset, history) };
-                let (blocks, bytes) =
-                    ((self.shape.segments * row_len as usize).div_ceil(1024), 3 * row_bytes(&[window]));
+                let blocks = (self.shape.segments * row_len as usize).div_ceil(1024);
+                let bytes = 3 * row_bytes(&[window]);
                 let work = traffic(0, self.layout.starts.len() * bytes);
                 self.push(Kernel::CarryWindow(args), self.grid(blocks, 8), Some(weights), Pass::Forward, work);
                 window
             }
-            _ => input,
+            History::Zeros | History::Gaps | History::Windows => input,
         }
     }
 
@@ -58,20 +59,23 @@ impl Planner<'_> {
     }
 
     fn carry_args(&self, matrix: Matrix, offset: usize, history: usize) -> CarryArgs {
-        let (segments, states) = (self.span(Count::Segments), self.uploaded(|upload| upload.states, 0));
+        let segments = self.span(Count::Segments);
+        let states = self.uploaded(|upload| upload.states, 0);
         CarryArgs { segments, states, offset: offset as i32, history: history as i32, matrix, ..CarryArgs::default() }
     }
 
     /// Applies `args` to `matrix`, whose rows are taken through the table `lookup` unless that is null.
     pub(super) fn pointwise_forward(&mut self, rows: Rows, matrix: Matrix, lookup: Address, args: ActivateArgs) {
-        let kernel = Kernel::PointwiseForward(Source { tokens: rows.span, matrix, table: 0, rows: lookup }, args);
-        self.pointwise(kernel, rows, matrix, row_bytes(&[matrix]) + args.row_bytes(), None, Pass::Forward);
+        let source = Source { tokens: rows.span, matrix, table: 0, rows: lookup };
+        let bytes = row_bytes(&[matrix]) + args.row_bytes();
+        self.pointwise(Kernel::PointwiseForward(source, args), rows, matrix, bytes, None, Pass::Forward);
     }
 
     pub(super) fn pointwise_backward(&mut self, matrix: Matrix, lookup: Address, args: BackpropArgs) {
         let rows = self.batch_rows();
-        let kernel = Kernel::PointwiseBackward(Source { tokens: rows.span, matrix, table: 0, rows: lookup }, args);
-        self.pointwise(kernel, rows, matrix, row_bytes(&[matrix]) + args.row_bytes(), None, Pass::Dgrad);
+        let source = Source { tokens: rows.span, matrix, table: 0, rows: lookup };
+        let bytes = row_bytes(&[matrix]) + args.row_bytes();
+        self.pointwise(Kernel::PointwiseBackward(source, args), rows, matrix, bytes, None, Pass::Dgrad);
     }
 
     pub(super) fn pointwise(
@@ -84,7 +88,9 @@ impl Planner<'_> {
         pass: Pass,
     ) {
         // Each of a block's four warps takes 16 × 64.
-        let blocks = (rows.capacity.div_ceil(16) * (source.columns as usize).div_ceil(64)).div_ceil(4);
-        self.push(kernel, self.grid(blocks, 20), layer, pass, traffic(rows.tokens * row_bytes, rows.live * row_bytes));
+        let strips = rows.capacity.div_ceil(16) * (source.columns as usize).div_ceil(64);
+        let grid = self.grid(strips.div_ceil(4), 20);
+        let work = traffic(rows.tokens * row_bytes, rows.live * row_bytes);
+        self.push(kernel, grid, layer, pass, work);
     }
 }

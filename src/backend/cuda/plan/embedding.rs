@@ -1,6 +1,6 @@
 //! The embedding lookup and its gradient.
 
-use super::{Planner, row_bytes, traffic};
+use super::planner::{Planner, row_bytes, traffic};
 use crate::backend::cuda::abi::{EmbeddingGradientArgs, Matrix, Source, UpdateArgs};
 use crate::backend::cuda::kernels::Kernel;
 use crate::backend::cuda::upload::Count;
@@ -10,7 +10,9 @@ use crate::tape::program::{Buffer, Emit};
 
 impl Planner<'_> {
     pub(super) fn embed(&mut self, table: WeightsId, emit: &Emit) {
-        let (placement, rows, args) = (&self.context.packing.placements[table], self.batch_rows(), self.activate(emit));
+        let placement = &self.context.packing.placements[table];
+        let rows = self.batch_rows();
+        let args = self.activate(emit);
         let source = Source {
             tokens: rows.span,
             matrix: Matrix::new(0, placement.rows, placement.columns),
@@ -22,9 +24,12 @@ impl Planner<'_> {
     }
 
     pub(super) fn embed_backward(&mut self, gradient: Buffer, table: WeightsId) {
-        let (placement, all) = (&self.context.packing.placements[table], self.update_args());
+        let placement = &self.context.packing.placements[table];
+        let all = self.update_args();
         let touched = all.touched + 4 * placement.slabs.start as u64;
-        let (gradient, tokens) = (self.buffers[gradient], self.layout.tokens);
+        let gradient = self.buffers[gradient];
+        let tokens = self.layout.tokens;
+        // The kernel adds, so the last batch's gradient must go first. A tied softmax has already replaced it.
         if !self.accumulates() && !self.context.network.softmax.is_tied_to(table) {
             let slabs = all.slabs + size_of_val(&self.context.packing.slabs[..placement.slabs.start]) as u64;
             let kernel = Kernel::Update("clear", UpdateArgs { slabs, touched, ..all });
@@ -41,7 +46,8 @@ impl Planner<'_> {
             touched,
             words_per_slab: placement.rows_per_slab() as i32,
         };
-        let (read, written) = (tokens * row_bytes(&[gradient]), 4 * tokens.min(placement.rows) * placement.columns);
+        let read = tokens * row_bytes(&[gradient]);
+        let written = 4 * tokens.min(placement.rows) * placement.columns;
         let work = traffic(read + written, read + 2 * written);
         self.push(Kernel::EmbeddingGradient(args), self.grid(self.shape.rows, 16), Some(table), Pass::Wgrad, work);
     }

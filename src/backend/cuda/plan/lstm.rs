@@ -1,6 +1,6 @@
 //! An LSTM layer. Its rows are gathered into time-major order, so that each step's are consecutive, and gathered back.
 
-use super::{EVERY_ROW, Planner, Rows, gradient_into, store_into};
+use super::planner::{EVERY_ROW, Planner, Rows, SavedLstm, gradient_into, store_into};
 use crate::backend::cuda::abi::*;
 use crate::backend::cuda::kernels::Epilogue;
 use crate::backend::cuda::tiles::ProductKind;
@@ -8,36 +8,32 @@ use crate::backend::cuda::upload::{Region, TimeMajor};
 use crate::tape::LstmWeights;
 use crate::tape::program::{Backprop, Buffer, Emit};
 
-/// What the forward pass leaves for the backward pass, by packed row.
-pub(super) struct Saved {
-    input: Matrix,
-    preactivations: Matrix,
-    /// After one row per sequence for the initial states.
-    outputs: Matrix,
-    previous_cells: Address,
-}
-
 impl Planner<'_> {
     pub(super) fn lstm(&mut self, input: Buffer, weights: LstmWeights, emit: &Emit) {
-        let (rows, sequences, learns) = (self.batch_rows(), self.shape.segments, self.shape.task.learns());
-        let (input, channels) = (self.buffers[input], self.context.packing.placements[weights.recurrent].columns);
-        let saved = Saved {
+        let rows = self.batch_rows();
+        let sequences = self.shape.segments;
+        let learns = self.shape.task.learns();
+        let input = self.buffers[input];
+        let channels = self.context.packing.placements[weights.recurrent].columns;
+        let saved = SavedLstm {
             input: self.matrix(rows.capacity, input.columns as usize),
             preactivations: self.matrix(rows.capacity, 4 * channels),
             outputs: self.matrix(sequences + rows.capacity, channels),
             previous_cells: if learns { self.arena.take(4 * rows.capacity * channels) } else { 0 },
         };
-        self.pointwise_forward(rows, input, self.time_major(|order| order.batch_rows), store_into(saved.input));
+        let batch_rows = self.time_major(|order| order.batch_rows);
+        self.pointwise_forward(rows, input, batch_rows, store_into(saved.input));
         let packed_keys = RowKeys { keys: self.time_major(|order| order.keys), ..EVERY_ROW };
         let args = ActivateArgs { rows: packed_keys, ..store_into(saved.preactivations) };
         self.launch_forward(weights.input, rows, saved.input, Epilogue::Activate(args));
 
         // The carry kernel copies bytes, so it sees the f32 cells as a bf16 matrix of twice the width.
         let cells = self.scratch_matrix(sequences, 2 * channels);
-        let (initial, output) =
-            (saved.outputs.slice_rows(0, sequences), saved.outputs.slice_rows(sequences, rows.capacity));
+        let initial = saved.outputs.slice_rows(0, sequences);
+        let output = saved.outputs.slice_rows(sequences, rows.capacity);
         let h_offset = self.context.states.offsets[weights.recurrent];
-        let (c_offset, ranks) = (h_offset + channels * Matrix::ELEMENT_BYTES, self.time_major(|order| order.rank_ends));
+        let c_offset = h_offset + channels * Matrix::ELEMENT_BYTES;
+        let ranks = self.time_major(|order| order.rank_ends);
         self.carry_rows(initial, h_offset, 1, ranks, 0);
         self.carry_rows(cells, c_offset, 1, ranks, 0);
 
@@ -60,7 +56,8 @@ impl Planner<'_> {
             self.carry_rows(output, h_offset, 1, 0, self.time_major(|order| order.packed_ends));
             self.carry_rows(cells, c_offset, 1, 0, ranks);
         }
-        self.pointwise_forward(rows, output, self.time_major(|order| order.packed_rows), self.activate(emit));
+        let packed_rows = self.time_major(|order| order.packed_rows);
+        self.pointwise_forward(rows, output, packed_rows, self.activate(emit));
         if learns {
             self.lstms.insert(weights.recurrent, saved);
         } else {
@@ -71,7 +68,8 @@ impl Planner<'_> {
     pub(super) fn lstm_backward(&mut self, gradient: Buffer, weights: LstmWeights, backprop: &Backprop) {
         let saved = self.lstms.remove(&weights.recurrent).expect("the forward pass comes first");
         self.scratch.extend([saved.input.data, saved.preactivations.data, saved.outputs.data, saved.previous_cells]);
-        let (rows, channels) = (self.batch_rows(), saved.outputs.columns as usize);
+        let rows = self.batch_rows();
+        let channels = saved.outputs.columns as usize;
         let cell_gradients = self.scratch_bytes(4 * self.shape.segments * channels);
         for step_rows in self.time_steps().rev() {
             let args = LstmBackwardArgs {
@@ -89,11 +87,15 @@ impl Planner<'_> {
         }
 
         let previous = self.scratch_matrix(rows.capacity, channels);
-        self.pointwise_forward(rows, saved.outputs, self.time_major(|order| order.previous_rows), store_into(previous));
-        self.launch_wgrad(&self.wgrad(weights.recurrent, rows, saved.preactivations, previous));
+        let previous_rows = self.time_major(|order| order.previous_rows);
+        self.pointwise_forward(rows, saved.outputs, previous_rows, store_into(previous));
+        let recurrent_gradient = self.wgrad(weights.recurrent, rows, saved.preactivations, previous);
+        self.launch_wgrad(&recurrent_gradient);
+
         let input_gradient = self.scratch_matrix(rows.capacity, saved.input.columns as usize);
         self.backward_products(weights.input, rows, saved.preactivations, saved.input, gradient_into(input_gradient));
-        self.pointwise_backward(input_gradient, self.time_major(|order| order.packed_rows), self.backprop(backprop));
+        let packed_rows = self.time_major(|order| order.packed_rows);
+        self.pointwise_backward(input_gradient, packed_rows, self.backprop(backprop));
     }
 
     fn time_major<T: bytemuck::Pod>(&self, region: impl Fn(&TimeMajor) -> Region<T>) -> Address {

@@ -1,7 +1,7 @@
 //! Tails that are narrow enough to do without logits; `kernels/narrow_tail.cuh` says how.
 
-use super::softmax::ClusterPlan;
-use super::{Planner, traffic};
+use super::cluster::ClusterPlan;
+use super::planner::{Planner, traffic};
 use crate::backend::cuda::abi::NarrowTailArgs;
 use crate::backend::cuda::kernels::Kernel;
 use crate::backend::cuda::parts::{KEPT_ROWS, Parts};
@@ -29,7 +29,7 @@ impl Streaming {
     }
 }
 
-/// As the portable kernels' launch bounds have it.
+/// This follows the portable kernels' launch bounds.
 fn blocks_per_sm(width: usize, learns: bool) -> usize {
     match (width, learns) {
         (..=64, false) => 4,
@@ -55,15 +55,15 @@ impl Planner<'_> {
         let parts = Parts::Spread { blocks, steps, most_waves };
         self.set_parts(cluster, parts);
         let expectation_bytes = if learns { 4 * columns } else { 0 };
+        let mut expectations = 0;
+        if learns {
+            expectations = self.scratch_bytes(expectation_bytes * parts.capacity(cluster.rows.capacity));
+        }
         let args = NarrowTailArgs {
             scores: cluster.scores,
             settings: self.settings(),
             entries: entries as i32,
-            expectations: if learns {
-                self.scratch_bytes(expectation_bytes * parts.capacity(cluster.rows.capacity))
-            } else {
-                0
-            },
+            expectations,
             word_gradients: if learns { self.matrix_gradient(cluster.weights) } else { 0 },
             sm_count: sm_count as i32,
             accumulate: self.accumulates().into(),
@@ -71,19 +71,22 @@ impl Planner<'_> {
         };
 
         let live = cluster.rows.live;
-        let products = 1 + usize::from(learns);
+        let products = if learns { 2 } else { 1 };
         let mut work = self.streaming_work(cluster, &streaming, [products; 2], live, entries);
         work.issued_bytes += (live * parts.count(live) * (8 + expectation_bytes)) as u64;
-        self.launch_streaming(cluster, streaming, args, blocks.clamp(tiles, tiles * steps), Pass::Forward, work);
+        let most_jobs = blocks.clamp(tiles, tiles * steps);
+        self.launch_streaming(cluster, streaming, args, most_jobs, Pass::Forward, work);
         args
     }
 
     pub(super) fn narrow_backward(&mut self, cluster: &ClusterPlan, args: NarrowTailArgs) {
         let ClusterPlan { weights, rows, .. } = *cluster;
-        let (words, columns) = (args.entries as usize, args.scores.hidden.columns as usize);
+        let words = args.entries as usize;
+        let columns = args.scores.hidden.columns as usize;
         let expectations = 4 * columns * rows.tokens * self.io.parts[cluster.index].count(rows.live);
         let work = traffic(2 * columns * rows.tokens, 2 * columns * rows.live + expectations);
-        self.push(Kernel::NarrowTailHidden(args), self.grid(rows.capacity, 64), Some(weights), Pass::Dgrad, work);
+        let grid = self.grid(rows.capacity, 64);
+        self.push(Kernel::NarrowTailHidden(args), grid, Some(weights), Pass::Dgrad, work);
 
         // One of its two products computes the probabilities again.
         let streaming = self.choose_streaming("words", cluster);
@@ -121,9 +124,11 @@ impl Planner<'_> {
         } else {
             (Kernel::NarrowTail(task, args), most_jobs)
         };
-        self.push(kernel, blocks, Some(cluster.weights), pass, work).variants = Some(variants);
+        let description = self.push(kernel, blocks, Some(cluster.weights), pass, work);
+        description.variants = Some(variants);
     }
 
+    /// `needed` and `issued` count products, and `kept` and `streamed` the rows of the two matrices.
     fn streaming_work(
         &self,
         cluster: &ClusterPlan,
@@ -132,7 +137,8 @@ impl Planner<'_> {
         kept: usize,
         streamed: usize,
     ) -> Work {
-        let (weights, tokens) = (&self.context.network.weights[cluster.weights], cluster.rows.tokens);
+        let weights = &self.context.network.weights[cluster.weights];
+        let tokens = cluster.rows.tokens;
         let columns = cluster.scores.hidden.columns as usize;
         // Only the portable kernel's warps skip their rows of a tile.
         let kept = kept.next_multiple_of(if streaming.uses_wgmma { KEPT_ROWS } else { FEW_ROWS });

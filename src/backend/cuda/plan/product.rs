@@ -1,6 +1,6 @@
 //! Launches of the matrix product: the tile, the split, and an account of the work.
 
-use super::{Planner, Rows, row_bytes};
+use super::planner::{Planner, Rows, row_bytes};
 use crate::backend::cuda::abi::{Address, BackpropArgs, Gemm, Matrix, WgradArgs};
 use crate::backend::cuda::cost::{Estimate, Problem};
 use crate::backend::cuda::driver::Grid;
@@ -25,7 +25,9 @@ pub(super) struct Product {
 }
 
 fn problem(kind: ProductKind, learns: bool, gemm: &Gemm, rows: usize) -> Problem {
-    let (columns, taps, width) = (gemm.columns as usize, gemm.taps as usize, gemm.a.columns as usize);
+    let columns = gemm.columns as usize;
+    let taps = gemm.taps as usize;
+    let width = gemm.a.columns as usize;
     match kind.form() {
         Form::Wgrad => Problem { kind, learns, rows: width, columns, results: taps, depth: rows, reductions: 1 },
         Form::Forward | Form::Dgrad => {
@@ -47,9 +49,11 @@ impl Planner<'_> {
         self.context.addresses.gradients + 4 * self.context.packing.placements[weights].matrix as u64
     }
 
-    /// `input ∗ weights + bias`. An input as wide as all taps together is a window, and is not shifted.
+    /// Chooses a tile for `input ∗ weights + bias`. An input as wide as all taps together is a window, and is not
+    /// shifted.
     pub(super) fn forward(&self, kind: ProductKind, weights: WeightsId, rows: Rows, input: Matrix) -> Product {
-        let (placement, b) = (&self.context.packing.placements[weights], self.operand(weights));
+        let placement = &self.context.packing.placements[weights];
+        let b = self.operand(weights);
         let taps = if input.columns as usize > placement.columns { 1 } else { placement.taps as i32 };
         let bias = self.bias(weights, self.context.addresses.values);
         self.choose(kind, weights, rows, Gemm { a: input, b, bias, columns: b.rows, taps, ..Gemm::default() })
@@ -57,14 +61,16 @@ impl Planner<'_> {
 
     /// Chooses and launches a forward product whose epilogue does not depend on the tile.
     pub(super) fn launch_forward(&mut self, weights: WeightsId, rows: Rows, input: Matrix, epilogue: Epilogue) {
-        self.launch(&self.forward(epilogue.kind(), weights, rows, input), epilogue);
+        let product = self.forward(epilogue.kind(), weights, rows, input);
+        self.launch(&product, epilogue);
     }
 
-    /// `gradient · weights`
+    /// Chooses a tile for the input's gradient, `gradient · weights`.
     pub(super) fn dgrad(&self, kind: ProductKind, weights: WeightsId, rows: Rows, gradient: Matrix) -> Product {
         self.backward(kind, weights, rows, gradient, self.operand(weights))
     }
 
+    /// Chooses a tile for the weights' gradient, `gradientᵀ · input`.
     pub(super) fn wgrad(&self, weights: WeightsId, rows: Rows, gradient: Matrix, input: Matrix) -> Product {
         self.backward(ProductKind::ConvWgrad, weights, rows, gradient, input)
     }
@@ -79,8 +85,8 @@ impl Planner<'_> {
         self.launch(product, Epilogue::Wgrad(args));
     }
 
-    /// Both gradients of a layer, from that of its pre-activations. Neither reads what the other writes, so the second
-    /// can fill the SMs that the first one's last wave leaves idle.
+    /// Launches both gradients of a layer, from that of its pre-activations. Neither reads what the other writes, so
+    /// the second can fill the SMs that the first one's last wave leaves idle.
     pub(super) fn backward_products(
         &mut self,
         weights: WeightsId,
@@ -99,7 +105,8 @@ impl Planner<'_> {
 
     fn backward(&self, kind: ProductKind, weights: WeightsId, rows: Rows, a: Matrix, b: Matrix) -> Product {
         let placement = &self.context.packing.placements[weights];
-        let (columns, taps) = (placement.columns as i32, placement.taps as i32);
+        let columns = placement.columns as i32;
+        let taps = placement.taps as i32;
         self.choose(kind, weights, rows, Gemm { a, b, columns, taps, ..Gemm::default() })
     }
 
@@ -107,7 +114,8 @@ impl Planner<'_> {
         let learns = self.shape.task.learns();
         let typical = problem(kind, learns, &gemm, rows.typical);
         let max_rows = problem(kind, learns, &gemm, rows.capacity).rows;
-        let (tile, splits) = self.context.target.choose(&typical, max_rows, &self.key(kind.stem(), weights, rows));
+        let key = self.key(kind.stem(), weights, rows);
+        let (tile, splits) = self.context.target.choose(&typical, max_rows, &key);
         let tap_pitch = self.context.packing.placements[weights].tap_pitch as i32;
         let gemm = Gemm { tokens: rows.span, tap_pitch, splits: splits as i32, ..gemm };
         Product { tile, gemm, weights, kind, learns, rows, has_company: false }
@@ -128,7 +136,8 @@ impl Planner<'_> {
         let grid = product.grid(jobs, self.context.target.sm_count);
         let work = self.product_work(product, &epilogue);
         let variants = self.variants(product);
-        self.push(kernel, grid, Some(weights), pass, work).variants = Some(variants);
+        let description = self.push(kernel, grid, Some(weights), pass, work);
+        description.variants = Some(variants);
         if partials != 0 {
             self.release(partials);
         }
@@ -150,9 +159,12 @@ impl Planner<'_> {
         let Product { tile, ref gemm, rows, .. } = *product;
         let form = product.kind.form();
         let weights = &self.context.network.weights[product.weights];
-        let (outputs, inputs, matrix) = (weights.outputs(), weights.inputs, weights.len(Field::Matrix));
+        let outputs = weights.outputs();
+        let inputs = weights.inputs;
+        let matrix = weights.len(Field::Matrix);
         let issued = product.problem(rows.live);
-        let (tiles, steps) = (issued.tiles(tile), issued.steps(tile));
+        let tiles = issued.tiles(tile);
+        let steps = issued.steps(tile);
         let row_tiles = issued.rows.div_ceil(tile.rows);
         let columns = tile.issued_columns(issued.columns) * issued.results;
 
@@ -176,7 +188,7 @@ impl Planner<'_> {
         let loads = 2 * (tiles * tile.rows + row_tiles * columns) * steps * tile.depth;
         let stores = match form {
             Form::Wgrad => 4 * issued.rows * issued.columns * issued.results,
-            _ => rows.live * result_row_bytes,
+            Form::Forward | Form::Dgrad => rows.live * result_row_bytes,
         };
         let partials = 2 * tiles * gemm.splits as usize * product.partial_bytes();
 

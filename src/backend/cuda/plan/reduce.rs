@@ -3,11 +3,12 @@
 //! The backward pass finishes the flat array of gradients from its end, so a bucket is a range that ends where the last
 //! one began. Buckets depend on the network alone.
 
-use super::Planner;
+use super::buckets::Reduction;
+use super::planner::Planner;
 use crate::backend::cuda::abi::{Address, Report};
 use crate::backend::cuda::nccl::Operation;
 use crate::backend::cuda::target::Target;
-use crate::tape::program::Step;
+use crate::tape::program::FusedOp;
 use crate::tape::{Network, WeightsId};
 
 /// A bucket is closed at this many values, which is enough to reach the links' bandwidth, or for a small model at this
@@ -15,53 +16,39 @@ use crate::tape::{Network, WeightsId};
 const BUCKET_VALUES: usize = 8 << 20;
 const SMALL_MODEL_BUCKETS: usize = 8;
 
-/// An all-reduce in place.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Reduction {
-    /// How many launches come before it.
-    pub after: usize,
-    pub address: Address,
-    pub count: usize,
-    pub operation: Operation,
-}
-
-#[derive(Default)]
-pub struct Reductions {
-    pub arrays: Vec<Reduction>,
-    /// The first launch that reads their results.
-    pub needed_by: usize,
-    /// The values at the end of the gradients that are in a bucket.
-    reduced: usize,
-}
-
 /// The SMs that are left to NCCL. A persistent grid that counted on one of them would run a second wave.
 pub fn reserved_sms(target: &Target) -> usize {
     (target.sm_count / 16).max(1)
 }
 
-/// The last of the weights whose gradients `step` writes.
-fn last_written(network: &Network, step: &Step) -> Option<WeightsId> {
-    match *step {
-        Step::Softmax { .. } => network
-            .softmax
-            .tails
-            .iter()
-            .flat_map(|tail| [tail.projection, tail.words])
-            .chain([network.softmax.head])
-            .max(),
-        Step::ConvBackward { weights, .. } | Step::EmbedBackward { table: weights, .. } => Some(weights),
-        Step::LstmBackward { weights, .. } => Some(weights.input.max(weights.recurrent)),
-        _ => None,
+/// The last of the weights whose gradients `fused` writes.
+fn last_written(network: &Network, fused: &FusedOp) -> Option<WeightsId> {
+    match *fused {
+        FusedOp::Softmax { .. } => {
+            let of_tails = network.softmax.tails.iter().flat_map(|tail| [tail.projection, tail.words]);
+            of_tails.chain([network.softmax.head]).max()
+        }
+        FusedOp::ConvBackward { weights, .. } | FusedOp::EmbedBackward { table: weights, .. } => Some(weights),
+        FusedOp::LstmBackward { weights, .. } => Some(weights.input.max(weights.recurrent)),
+        FusedOp::Embed { .. }
+        | FusedOp::Conv { .. }
+        | FusedOp::Lstm { .. }
+        | FusedOp::Pointwise { .. }
+        | FusedOp::PointwiseBackward { .. } => None,
     }
 }
 
 impl Planner<'_> {
-    /// Closes a bucket if there is enough that none of the `remaining` steps will write.
-    pub(super) fn reduce_finished(&mut self, remaining: &[Step]) {
-        let (network, packing) = (self.context.network, self.context.packing);
-        let unfinished = remaining.iter().filter_map(|step| last_written(network, step)).max();
-        let first = packing.placements.get(unfinished.map_or(0, |last| last + 1));
-        let start = first.map_or(packing.values, |placement| placement.matrix);
+    /// Closes a bucket if there is enough that none of the `remaining` fused operations will write.
+    pub(super) fn reduce_finished(&mut self, remaining: &[FusedOp]) {
+        let network = self.context.network;
+        let packing = self.context.packing;
+        let unfinished = remaining.iter().filter_map(|fused| last_written(network, fused)).max();
+        let first_finished = unfinished.map_or(0, |last| last + 1);
+        let start = match packing.placements.get(first_finished) {
+            Some(placement) => placement.matrix,
+            None => packing.values,
+        };
         let count = packing.values - self.reductions.reduced - start;
         let enough = if remaining.is_empty() { 1 } else { BUCKET_VALUES.min(packing.values / SMALL_MODEL_BUCKETS) };
         if count >= enough {
@@ -71,8 +58,8 @@ impl Planner<'_> {
         }
     }
 
-    /// What else the update reads: which slabs of an embedding have a gradient, and the loss, so that all ranks skip a
-    /// step together.
+    /// Reduces what else the update reads: which slabs of an embedding have a gradient, and the loss, so that all ranks
+    /// skip a step together.
     pub(super) fn reduce_flags_and_loss(&mut self) {
         self.reduce(self.context.addresses.touched, self.context.packing.slabs.len(), Operation::MaxI32);
         self.reduce(self.io.result + std::mem::offset_of!(Report, loss) as u64, 1, Operation::SumF64);
@@ -90,7 +77,7 @@ mod tests {
     use crate::backend::cuda::blocks::Blocks;
     use crate::backend::cuda::kernels::Launch;
     use crate::backend::cuda::layout::{Layout, Shape, Task};
-    use crate::backend::cuda::plan_without_device;
+    use crate::backend::cuda::plan::plan_without_device;
     use crate::backend::profile::Pass;
     use crate::data::Batch;
     use crate::model::PRESETS;
@@ -102,7 +89,9 @@ mod tests {
             let network = preset.config().network(preset.benchmark.vocab_size).unwrap();
             let [few, many] = [1, 2048].map(|tokens| {
                 let mut batch = Batch::new();
-                (0..tokens).for_each(|_| batch.push(&[2; 16], &[5; 16]).unwrap());
+                for _ in 0..tokens {
+                    batch.push(&[2; 16], &[5; 16]).unwrap();
+                }
                 let task = Task::Learn { dropout: true, accumulate: false, update: true };
                 let mut layout = Layout::new(&network, &target, &Blocks::new(&network, &target), &batch, task, false);
                 layout.shape = Shape { reduces: true, ..layout.shape };
@@ -110,7 +99,8 @@ mod tests {
                 let is_in_line = |launch: &Launch| !launch.description.dependent && launch.description.branch == 0;
                 assert!(plan.launches.iter().all(is_in_line), "NCCL's SMs must stay free");
 
-                let (mut end, mut counts) = (packing.values, Vec::new());
+                let mut end = packing.values;
+                let mut counts = Vec::new();
                 for bucket in plan.reductions.arrays.iter().filter(|array| array.operation == Operation::SumF32) {
                     let start = bucket.address as usize / 4;
                     assert_eq!(start + bucket.count, end);

@@ -1,7 +1,8 @@
 //! The output layer. The head runs over all rows; each tail over its own, gathered and projected.
 
+use super::cluster::ClusterPlan;
 use super::narrow_tail::MAX_NARROW_WIDTH;
-use super::{Planner, Rows, gradient_into, row_bytes, store_into, traffic};
+use super::planner::{Planner, Rows, gradient_into, row_bytes, store_into, traffic};
 use crate::backend::cuda::abi::*;
 use crate::backend::cuda::kernels::{Epilogue, Kernel};
 use crate::backend::cuda::layout::Task;
@@ -15,16 +16,6 @@ use crate::tape::program::{Backprop, Buffer};
 /// Up to here no cluster fills the GPU with work, so the head and the tails run side by side.
 const FEW_ROWS: usize = 256;
 
-/// The head or a tail: `hidden` times the word vectors in `weights`.
-#[derive(Clone, Copy)]
-pub(super) struct ClusterPlan {
-    /// Into the upload's clusters.
-    pub index: usize,
-    pub weights: WeightsId,
-    pub rows: Rows,
-    pub scores: ClusterScores,
-}
-
 /// What a cluster's forward pass leaves for its backward pass.
 enum Kept {
     Exponentials { exponentials: Matrix, part_columns: usize },
@@ -33,7 +24,8 @@ enum Kept {
 
 impl Planner<'_> {
     pub(super) fn softmax(&mut self, input: Buffer, backprop: Option<&Backprop>) {
-        let (softmax, input) = (&self.context.network.softmax, self.buffers[input]);
+        let softmax = &self.context.network.softmax;
+        let input = self.buffers[input];
         if self.has_states() {
             self.carry_rows(input, 0, 1, 0, self.uploaded(|upload| upload.segment_ends, 0));
         }
@@ -41,12 +33,14 @@ impl Planner<'_> {
             return;
         }
 
-        let (slots, width) = (self.shape.slots(), input.columns as usize);
+        let slots = self.shape.slots();
+        let width = input.columns as usize;
         let gathered = self.scratch_matrix(slots, width);
         if slots > 0 {
             let tokens = self.layout.tail_targets.iter().sum();
             let rows = Rows { span: self.span(Count::Slots), capacity: slots, typical: slots, live: slots, tokens };
-            self.pointwise_forward(rows, input, self.uploaded(|upload| upload.slot_rows, 0), store_into(gathered));
+            let slot_rows = self.uploaded(|upload| upload.slot_rows, 0);
+            self.pointwise_forward(rows, input, slot_rows, store_into(gathered));
         }
         let forks = self.forks(|| self.shape.rows <= FEW_ROWS);
         let mut tails = Vec::new();
@@ -58,13 +52,18 @@ impl Planner<'_> {
         let mut head = self.head(softmax.head, input);
         let head_kept = self.logits(&mut head, 0);
         self.join();
-        let clusters: Vec<ClusterPlan> = [head].into_iter().chain(tails.iter().map(|(cluster, _)| *cluster)).collect();
-        let Some(backprop) = backprop else { return self.merge(&clusters, self.io.result) };
+        let mut clusters = vec![head];
+        clusters.extend(tails.iter().map(|&(cluster, _)| cluster));
+        let Some(backprop) = backprop else {
+            self.merge(&clusters, self.io.result);
+            return;
+        };
 
         let logprobs = self.scratch_bytes(4 * self.shape.rows);
         self.merge(&clusters, logprobs);
         let loss = LossArgs { tokens: head.rows.span, settings: self.settings(), logprobs, report: self.io.result };
-        self.push(Kernel::SoftmaxLoss(loss), 1, None, Pass::Forward, traffic(4 * head.rows.tokens, 4 * head.rows.live));
+        let work = traffic(4 * head.rows.tokens, 4 * head.rows.live);
+        self.push(Kernel::SoftmaxLoss(loss), 1, None, Pass::Forward, work);
 
         // The tails' share of the input's gradient stays in slot order. The head's epilogue picks it up from there.
         let tails_share = self.scratch_matrix(slots, width);
@@ -73,30 +72,27 @@ impl Planner<'_> {
             let hidden_gradient = self.scratch_matrix(cluster.rows.capacity, cluster.scores.hidden.columns as usize);
             self.cluster_backward(cluster, kept, gradient_into(hidden_gradient));
             let projection = softmax.tails[cluster.index - 1].projection;
-            self.backward_products(
-                projection,
-                cluster.rows,
-                hidden_gradient,
-                own(gathered),
-                gradient_into(own(tails_share)),
-            );
+            let backprop = gradient_into(own(tails_share));
+            self.backward_products(projection, cluster.rows, hidden_gradient, own(gathered), backprop);
         }
         let mut backprop = self.backprop(backprop);
         if slots > 0 {
-            backprop =
-                BackpropArgs { addend: tails_share, addend_rows: self.uploaded(|upload| upload.slots, 0), ..backprop };
+            backprop.addend = tails_share;
+            backprop.addend_rows = self.uploaded(|upload| upload.slots, 0);
         }
         self.cluster_backward(&head, &head_kept, backprop);
     }
 
     /// The logits and log-sums of one cluster, for the rows in the batch's states. Each has the target 0.
     pub(super) fn distribution(&mut self, tail: Option<usize>) {
-        let (network, rows) = (self.context.network, self.batch_rows());
+        let network = self.context.network;
+        let rows = self.batch_rows();
         let mut hidden = self.matrix(rows.capacity, network.widths[network.softmax.input]);
         self.carry_rows(hidden, 0, 1, self.uploaded(|upload| upload.segment_ends, 0), 0);
         let mut weights = network.softmax.head;
         if let Some(tail) = tail.map(|index| &network.softmax.tails[index]) {
-            (hidden, weights) = (self.project(tail.projection, rows, hidden), tail.words);
+            hidden = self.project(tail.projection, rows, hidden);
+            weights = tail.words;
         }
         let mut cluster = self.head(weights, hidden);
         cluster.scores.log_sums = self.io.result;
@@ -113,7 +109,8 @@ impl Planner<'_> {
 
     fn tail(&mut self, index: usize, gathered: Matrix) -> ClusterPlan {
         let tail = &self.context.network.softmax.tails[index];
-        let (first_slot, capacity) = (self.shape.first_slot(index), self.shape.tail_rows[index]);
+        let first_slot = self.shape.first_slot(index);
+        let capacity = self.shape.tail_rows[index];
         let rows = Rows {
             // A cluster starts with its span.
             span: self.uploaded(|upload| upload.clusters, 1 + index),
@@ -162,15 +159,11 @@ impl Planner<'_> {
         ClusterPlan { index, weights, rows, scores }
     }
 
-    pub(super) fn set_parts(&mut self, cluster: &mut ClusterPlan, parts: Parts) {
-        self.io.parts[cluster.index] = parts;
-        cluster.scores.parts = self.scratch_bytes(8 * parts.capacity(cluster.rows.capacity));
-    }
-
-    /// Also writes the f32 logits to `logits`, unless that is null.
+    /// Scores a cluster with the matrix product. It also writes the f32 logits to `logits`, unless that is null.
     fn logits(&mut self, cluster: &mut ClusterPlan, logits: Address) -> Kept {
         let product = self.forward(ProductKind::SoftmaxLogits, cluster.weights, cluster.rows, cluster.scores.hidden);
-        let (columns, part_columns) = (product.gemm.columns as usize, product.tile.strip_columns());
+        let columns = product.gemm.columns as usize;
+        let part_columns = product.tile.strip_columns();
         let part_count = columns.div_ceil(part_columns);
         self.set_parts(cluster, Parts::Fixed(part_count));
         cluster.scores.target_logits = self.scratch_bytes(4 * cluster.rows.capacity);
@@ -195,16 +188,15 @@ impl Planner<'_> {
     fn merge(&mut self, clusters: &[ClusterPlan], logprobs: Address) {
         let slots = self.uploaded(|upload| upload.slots, 0);
         let mut args = MergeArgs { cluster_count: clusters.len() as i32, slots, logprobs, ..MergeArgs::default() };
-        args.clusters.iter_mut().zip(clusters).for_each(|(scores, cluster)| *scores = cluster.scores);
-        let parts = clusters.iter().map(|c| c.rows.tokens * self.io.parts[c.index].count(c.rows.live)).sum::<usize>();
+        let mut parts = 0;
+        for (scores, cluster) in args.clusters.iter_mut().zip(clusters) {
+            *scores = cluster.scores;
+            parts += cluster.rows.tokens * self.io.parts[cluster.index].count(cluster.rows.live);
+        }
         let work = traffic(4 * self.layout.targets, 4 * self.layout.live_rows + 8 * parts);
-        self.push(
-            Kernel::SoftmaxMerge(Box::new(args)),
-            self.grid(self.shape.rows.div_ceil(8), 32),
-            None,
-            Pass::Forward,
-            work,
-        );
+        // Each of a block's eight warps merges a row.
+        let grid = self.grid(self.shape.rows.div_ceil(8), 32);
+        self.push(Kernel::SoftmaxMerge(Box::new(args)), grid, None, Pass::Forward, work);
     }
 
     /// Makes the word vectors' gradient, and gives that of the cluster's input to `backprop`.
@@ -222,13 +214,8 @@ impl Planner<'_> {
                     exponentials,
                 };
                 let work = traffic(0, 2 * rows.live * row_bytes(&[exponentials]));
-                self.push(
-                    Kernel::SoftmaxGradient(args),
-                    self.grid(rows.capacity, 32),
-                    Some(weights),
-                    Pass::Dgrad,
-                    work,
-                );
+                let grid = self.grid(rows.capacity, 32);
+                self.push(Kernel::SoftmaxGradient(args), grid, Some(weights), Pass::Dgrad, work);
                 self.backward_products(weights, rows, exponentials, scores.hidden, backprop);
             }
         }

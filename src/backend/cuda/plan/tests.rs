@@ -3,8 +3,9 @@
 use crate::backend::cuda::blocks::Blocks;
 use crate::backend::cuda::kernels::{Epilogue, Kernel, Launch};
 use crate::backend::cuda::layout::{Layout, Task};
+use crate::backend::cuda::plan::plan_without_device;
+use crate::backend::cuda::preview::{Preview, preview};
 use crate::backend::cuda::target::Target;
-use crate::backend::cuda::{Preview, plan_without_device, preview};
 use crate::backend::profile::KernelTime;
 use crate::backend::{Options, flops};
 use crate::bench::{Size, Tokens};
@@ -51,7 +52,9 @@ fn gcnn_14_trains_in_4_2_gigabytes_and_narrow_tails_add_no_logits() {
 
     // The logits of 8,192 rows in the tail of 180,000 words would take 2.9 GB.
     let mut all_in_one_tail = Batch::new();
-    (0..32).for_each(|_| all_in_one_tail.push(&[20_000; 256], &[20_000; 256]).unwrap());
+    for _ in 0..32 {
+        all_in_one_tail.push(&[20_000; 256], &[20_000; 256]).unwrap();
+    }
     let (_, worst) = plan_for_h100(&network, &all_in_one_tail, true);
     assert!(worst < usual + 100_000_000, "{worst} against {usual}");
 }
@@ -153,7 +156,8 @@ fn launches_that_run_side_by_side_write_different_memory() {
         let mut compared = 0;
         for first in (1..launches.len()).filter(|&index| is_aside(index) && !is_aside(index - 1)) {
             let main = (first..).find(|&index| !is_aside(index)).unwrap();
-            let (aside, beside) = (&launches[first..main], &launches[main]);
+            let aside = &launches[first..main];
+            let beside = &launches[main];
             let next_main = launches[main + 1..].iter().position(|launch| launch.description.branch == 0).unwrap();
             let until_then = &launches[main + 1..=main + 1 + next_main];
             let is_awaited = |branch| until_then.iter().any(|next| next.waits_for.contains(&branch));

@@ -1,12 +1,12 @@
 //! The launches that end a backward pass, and the one that makes the bf16 copy after the host has written parameters.
 
-use super::{Planner, traffic};
+use super::planner::{Planner, traffic};
 use crate::backend::cuda::abi::UpdateArgs;
 use crate::backend::cuda::kernels::{Kernel, Launch};
 use crate::backend::cuda::packing::{Packing, Placement};
 use crate::backend::cuda::parameters::Addresses;
 use crate::backend::profile::{KernelTime, Pass, Work};
-use crate::tensor::{Field, Role};
+use crate::tensor::Field;
 
 fn store_args(packing: &Packing, addresses: Addresses) -> UpdateArgs {
     let Addresses { values, packed, slabs, gradients, momentum, touched, statistics, .. } = addresses;
@@ -48,22 +48,32 @@ impl Planner<'_> {
     }
 
     fn update(&mut self) {
-        let (mut norms, mut step) = (Work::default(), Work::default());
+        let mut norms = Work::default();
+        let mut step = Work::default();
         for (weights, placement) in self.context.network.weights.iter().zip(&self.context.packing.placements) {
-            let values = [weights.len(Field::Matrix), placement.rows * placement.row_len()];
-            let (gradients, packed_bytes) = match weights.role {
-                Role::Embedding => {
-                    ([values[0].min(self.layout.tokens * weights.inputs), self.most_touched_values(placement)], 0)
-                }
-                _ => (values, 2),
+            // The true values are needed, and the padded ones are issued.
+            let values = weights.len(Field::Matrix);
+            let padded_values = placement.rows * placement.row_len();
+            let mut gradients = values;
+            let mut padded_gradients = padded_values;
+            let mut packed_bytes = 2;
+            if !weights.role.is_multiplied() {
+                // An embedding has no bf16 copy, and a gradient only where it was looked up.
+                gradients = values.min(self.layout.tokens * weights.inputs);
+                padded_gradients = self.most_touched_values(placement);
+                packed_bytes = 0;
+            }
+            let sweep = |bytes_per_value: usize| {
+                let needed = 4 * gradients + bytes_per_value * values;
+                let issued = 4 * padded_gradients + bytes_per_value * padded_values;
+                traffic(needed, issued)
             };
-            let bytes = |per_value: usize| [0, 1].map(|i| 4 * gradients[i] + per_value * values[i]);
-            let ([needed, issued], [step_needed, step_issued]) =
-                (bytes(if weights.normalized { 4 } else { 0 }), bytes(16 + packed_bytes));
-            norms += traffic(needed, issued);
-            step += traffic(step_needed, step_issued);
+            norms += sweep(if weights.normalized { 4 } else { 0 });
+            // The values and the momentum are each read and written.
+            step += sweep(16 + packed_bytes);
         }
-        let (args, slabs) = (self.update_args(), self.context.packing.slabs.len());
+        let args = self.update_args();
+        let slabs = self.context.packing.slabs.len();
         self.push(Kernel::Update("norms", args), slabs, None, Pass::Update, norms);
         self.push(Kernel::Update("clip", args), 1, None, Pass::Update, traffic(0, 8 * slabs));
         self.push(Kernel::Update("step", args), slabs, None, Pass::Update, step);

@@ -1,0 +1,99 @@
+//! The instruction set, the number format and the threads that kernels run on, and how options choose them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::memory::{Memory, Meter};
+use super::pool::Pool;
+use super::row::{Format, Row};
+use super::scratch::SCRATCH_PACKETS;
+use super::simd::{self, Isa, Packet, packets_for};
+use crate::backend::{DeviceInfo, Kernels, Options, Precision};
+use crate::error::{Error, Result, ensure};
+use crate::tape::MAX_WIDTH;
+
+const MAX_THREADS: usize = 1024;
+
+/// The instructions and threads that run kernels.
+pub(super) struct Cores {
+    pub isa: Isa,
+    /// The format of the products' operands.
+    pub format: Format,
+    pub pool: Pool,
+    zeros: Memory,
+    /// The direction of the next recurrent product.
+    turn: AtomicBool,
+}
+
+impl Cores {
+    pub fn new(isa: Isa, format: Format, threads: usize, meter: &Arc<Meter>) -> Result<Cores> {
+        // The widest row is an LSTM's four gates.
+        let zeros = Memory::new(meter, 4 * packets_for(MAX_WIDTH))?;
+        Ok(Cores {
+            isa,
+            format,
+            pool: Pool::new(threads, SCRATCH_PACKETS, meter)?,
+            zeros,
+            turn: AtomicBool::new(false),
+        })
+    }
+
+    /// A row of zeros that is long enough for any width.
+    pub fn zeros(&self) -> Row<'_> {
+        Row { words: self.zero_packets().as_flattened(), format: self.format }
+    }
+
+    pub fn zero_packets(&self) -> &[Packet] {
+        self.zeros.packets(0..self.zeros.len())
+    }
+
+    /// Returns false and true in turn.
+    pub fn next_turn(&self) -> bool {
+        self.turn.fetch_not(Relaxed)
+    }
+
+    pub fn describe(&self) -> DeviceInfo {
+        DeviceInfo {
+            device: "cpu".into(),
+            name: simd::processor_name(),
+            precision: self.format.name(),
+            kernels: self.isa.name,
+            threads: Some(self.pool.threads()),
+            driver: None,
+            fallback: None,
+            tuning: None,
+        }
+    }
+}
+
+pub(super) fn threads(options: &Options) -> Result<usize> {
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let threads = options.threads.unwrap_or_else(cores);
+    ensure!((1..=MAX_THREADS).contains(&threads), "the number of threads must be 1 to {MAX_THREADS}, not {threads}");
+    Ok(threads)
+}
+
+pub(super) fn choose(options: &Options) -> Result<(Isa, Format)> {
+    let available = Isa::available();
+    let isa = match (&options.variant, options.kernels) {
+        (Some(name), _) => {
+            let Some(&isa) = available.iter().find(|isa| isa.name == name) else {
+                let known = variants().join(", ");
+                return Err(Error::Invalid(format!("this CPU has no kernel variant {name:?}: it has {known}")));
+            };
+            isa
+        }
+        (None, Kernels::Portable) => Isa::PLAIN,
+        (None, Kernels::Auto) => available[0],
+    };
+    let format = match options.precision {
+        Precision::Bf16 => Format::Bf16,
+        Precision::Auto if isa.has_bf16() => Format::Bf16,
+        Precision::Auto | Precision::F32 => Format::F32,
+    };
+    Ok((isa, format))
+}
+
+pub(super) fn variants() -> Vec<&'static str> {
+    Isa::available().iter().map(|isa| isa.name).collect()
+}
