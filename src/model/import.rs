@@ -1,7 +1,8 @@
 //! Turns a checkpoint of fairseq's `fconv_lm` into a model.
 //!
-//! Only the list of layers is taken from the checkpoint's settings. The rest of the shape is read off its tensors, since
-//! fairseq stores settings that it ignores: cutoffs under any loss but the adaptive one, or one at the vocabulary's end.
+//! Only the list of layers is taken from the checkpoint's settings. The rest of the shape is read off its tensors,
+//! since fairseq stores settings that it ignores: cutoffs under any loss but the adaptive one, or one at the
+//! vocabulary's end.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -38,15 +39,15 @@ pub fn import_fairseq(
     import(checkpoint.as_ref(), vocabulary.into(), out.as_ref()).map(drop)
 }
 
-/// As [`import_fairseq`], and says what it wrote.
+/// Does what [`import_fairseq`] does, and says what it wrote.
 pub(crate) fn import(path: &Path, vocabulary: Arc<Vocabulary>, out: &Path) -> Result<Description> {
     Description::check_vacant(out)?;
     let checkpoint = Checkpoint::open(path)?;
     let source = Source::new(&checkpoint, path)?;
     let config = source.config(vocabulary.len())?;
     let is_by_sentence = source.setting("sample_break_mode").and_then(Value::as_str) == Some("eos");
-    let description =
-        Description { config, vocabulary, mode: if is_by_sentence { Mode::Sentence } else { Mode::Stream } };
+    let mode = if is_by_sentence { Mode::Sentence } else { Mode::Stream };
+    let description = Description { config, vocabulary, mode };
 
     let parameters = description.network().map_err(|problem| source.error(problem))?.parameters();
     compare_shapes(source.shapes(), &parameters).map_err(|problem| source.error(problem))?;
@@ -119,17 +120,22 @@ impl<'a> Source<'a> {
         let layers = layers.ok_or_else(|| self.error("has no decoder_layers among its settings"))?;
         let layers = layers.parse().map_err(|problem| self.error(problem))?;
 
-        let tail_words = |tail| Some(self.matrix_shape(&format!("decoder.adaptive_softmax.tail.{tail}.2.weight"))?[0]);
-        let mut cutoffs: Vec<usize> = (0..).map_while(tail_words).collect();
+        let tail_words = |tail| {
+            let [words, _] = self.matrix_shape(&format!("decoder.adaptive_softmax.tail.{tail}.2.weight"))?;
+            Some(words)
+        };
+        let tail_sizes: Vec<usize> = (0..).map_while(tail_words).collect();
+        // The tails hold the end of the vocabulary, so their cutoffs are counted back from there.
+        let mut cutoffs = vec![0; tail_sizes.len()];
         let mut end = vocab_size;
-        for cutoff in cutoffs.iter_mut().rev() {
-            end = end.saturating_sub(*cutoff);
+        for (cutoff, size) in cutoffs.iter_mut().zip(tail_sizes).rev() {
+            end = end.saturating_sub(size);
             *cutoff = end;
         }
         Ok(Config { embed, layers, cutoffs, gate: Gate::Glu, weight_norm: self.is_normalized(), tied: false })
     }
 
-    /// False for a checkpoint saved after fairseq folded the gains in for generation.
+    /// This is false for a checkpoint saved after fairseq folded the gains in for generation.
     fn is_normalized(&self) -> bool {
         self.tensors.contains_key("decoder.fc1.weight_v")
     }
@@ -154,7 +160,9 @@ impl<'a> Source<'a> {
         let outputs = matrix.shape[2];
         for (tap, gain) in weights.chunks_mut(matrix.shape[1] * outputs).zip(gains.read()?) {
             let scale = gain / norm(tap.iter());
-            tap.iter_mut().for_each(|weight| *weight *= scale);
+            for weight in tap {
+                *weight *= scale;
+            }
         }
         if name == matrix.name {
             return Array::new(&matrix.shape, weights);
@@ -163,13 +171,14 @@ impl<'a> Source<'a> {
         Array::new(&[1, 1, outputs], norms.collect())
     }
 
-    /// If `name` is the matrix or the gains of a convolution with one gain per tap, both. That is how decoders of
-    /// version 1 were normalised.
+    /// If `name` is the matrix or the gains of a convolution with one gain per tap, returns both. That is how decoders
+    /// of version 1 were normalised.
     fn normalized_per_tap(&self, name: &str) -> Option<[&Tensor<'a>; 2]> {
         let stem = name.strip_suffix("_v").or(name.strip_suffix("_g"))?;
-        let [matrix, gains] = ["v", "g"].map(|part| self.tensors.get(format!("{stem}_{part}").as_str()));
-        let (matrix, gains) = (matrix?, gains?);
-        matches!(matrix.shape[..], [taps, _, _] if gains.shape == [taps, 1, 1]).then_some([matrix, gains])
+        let matrix = self.tensors.get(format!("{stem}_v").as_str())?;
+        let gains = self.tensors.get(format!("{stem}_g").as_str())?;
+        let [taps, _, _] = matrix.shape[..] else { return None };
+        (gains.shape == [taps, 1, 1]).then_some([matrix, gains])
     }
 
     fn matrix_shape(&self, name: &str) -> Option<[usize; 2]> {

@@ -5,11 +5,10 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::layer::{Layer, MAX_LAYERS};
 use super::notation;
 use crate::error::{Error, Result, ensure};
 use crate::tape::{MAX_TAPS, MAX_WIDTH};
-
-pub(super) const MAX_LAYERS: usize = 512;
 
 /// What lies between a model's embedding and its softmax.
 ///
@@ -29,25 +28,6 @@ pub enum Layers {
     Gcnn(Vec<Layer>),
     /// LSTM layers of these widths.
     Lstm(Vec<usize>),
-}
-
-/// One gated convolution.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Layer {
-    /// Output channels, after the gate.
-    pub width: usize,
-    /// How many positions it reads, the current one included.
-    pub taps: usize,
-    /// How many layers, this one included, the residual block that ends here has. 0 if none ends here.
-    pub back: usize,
-}
-
-impl Layer {
-    /// The layer that fairseq writes as `(width, taps, back)`.
-    pub fn new(width: usize, taps: usize, back: usize) -> Layer {
-        Layer { width, taps, back }
-    }
 }
 
 impl Layers {

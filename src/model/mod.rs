@@ -4,6 +4,7 @@ mod config;
 mod folder;
 mod gcnn;
 mod import;
+mod layer;
 mod layers;
 mod lstm;
 mod notation;
@@ -20,7 +21,8 @@ pub use config::Config;
 pub(crate) use folder::Description;
 pub(crate) use import::import;
 pub use import::import_fairseq;
-pub use layers::{Layer, Layers};
+pub use layer::Layer;
+pub use layers::Layers;
 pub(crate) use presets::{PRESETS, Preset};
 pub(crate) use tensor_file::{Notes, TensorFile};
 

@@ -7,7 +7,7 @@
 //! items   = [sum {"," sum} [","]]
 //! ```
 
-use super::layers::{Layer, MAX_LAYERS};
+use super::layer::{Layer, MAX_LAYERS};
 use crate::error::{Error, Result};
 
 const MAX_NESTING: usize = 16;
@@ -28,7 +28,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Layer>> {
     match parser.sum(0)? {
         Value::List(layers) if parser.rest.trim().is_empty() => Ok(layers),
         Value::List(_) => Err(parser.error("expected + or *")),
-        _ => Err(parser.error("layers go inside square brackets")),
+        Value::Number(_) | Value::Layer(_) => Err(parser.error("layers go inside square brackets")),
     }
 }
 
@@ -39,7 +39,9 @@ pub(super) fn write(mut layers: &[Layer]) -> String {
         let repeats = |length: usize| layers.chunks(length).take_while(|&block| block == &layers[..length]).count();
         // A term never ends inside a residual block.
         let block_ends = (1..=layers.len()).filter(|&length| layers[length - 1].back > 0);
-        let length = block_ends.rev().max_by_key(|&length| (repeats(length) - 1) * length).unwrap_or(layers.len());
+        // The best term saves the most layers, and of equals it is the shortest.
+        let saved_layers = |&length: &usize| (repeats(length) - 1) * length;
+        let length = block_ends.rev().max_by_key(saved_layers).unwrap_or(layers.len());
         let items: Vec<String> = layers[..length].iter().map(write_layer).collect();
         terms.push(match repeats(length) {
             1 => format!("[{}]", items.join(",")),
@@ -82,15 +84,21 @@ impl Parser<'_> {
     }
 
     fn atom(&mut self, depth: usize) -> Result<Value> {
-        let Some((_, close)) = [('(', ')'), ('[', ']')].into_iter().find(|&(open, _)| self.take(open)) else {
+        let close = if self.take('(') {
+            ')'
+        } else if self.take('[') {
+            ']'
+        } else {
             return self.number();
         };
         if depth == MAX_NESTING {
             return Err(self.error(&format!("brackets nest at most {MAX_NESTING} deep")));
         }
-        let (mut numbers, mut layers) = (Vec::new(), Vec::new());
+        let mut numbers = Vec::new();
+        let mut layers = Vec::new();
         while !self.take(close) {
             let item = self.sum(depth + 1)?;
+            // As in Python, one item in round brackets without a comma is just that item.
             if close == ')' && numbers.is_empty() && layers.is_empty() && self.take(close) {
                 return Ok(item);
             }
@@ -130,11 +138,14 @@ impl Parser<'_> {
     /// Skips white space, then `symbol` if that is next.
     fn take(&mut self, symbol: char) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest.strip_prefix(symbol).inspect(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(symbol) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn error(&self, problem: &str) -> Error {
-        let column = self.text[..self.text.len() - self.rest.len()].chars().count() + 1;
+        let parsed = &self.text[..self.text.len() - self.rest.len()];
+        let column = parsed.chars().count() + 1;
         Error::Invalid(format!(
             "malformed layer list at character {column}: {problem} (an example is [(850,6)]*3+[(850,1)])"
         ))
@@ -149,7 +160,8 @@ mod tests {
 
     #[test]
     fn reads_what_python_reads() {
-        let (a, b) = (Layer::new(8, 4, 1), Layer::new(16, 1, 0));
+        let a = Layer::new(8, 4, 1);
+        let b = Layer::new(16, 1, 0);
         for text in [
             "[(8,4),(8,4),(16,1,0)]",
             " [ (8, 4) ] * 2\n + [(16, 1, 0)] * 1 ",

@@ -48,7 +48,9 @@ impl TensorFile {
         mut read: impl FnMut(&str) -> Result<Array>,
     ) -> Result<()> {
         let staged = Staged::new(path)?;
-        staged.write(|out| out.write_all(&header(tensors, notes, &"0".repeat(16))))?;
+        // The checksum is known only at the end, so the header is first written with zeros in its place.
+        let draft = header(tensors, notes, &"0".repeat(16));
+        staged.write(|out| out.write_all(&draft))?;
         let mut hashes = BTreeMap::new();
         for (name, shape) in tensors {
             let array = read(name)?;
@@ -58,7 +60,8 @@ impl TensorFile {
             staged.write(|out| out.write_all(bytes))?;
         }
         staged.file().rewind().map_err(Error::io(path))?;
-        staged.write(|out| out.write_all(&header(tensors, notes, &checksum(&hashes, notes))))?;
+        let finished = header(tensors, notes, &checksum(&hashes, notes));
+        staged.write(|out| out.write_all(&finished))?;
         staged.commit()
     }
 
@@ -98,7 +101,10 @@ impl TensorFile {
             return Err(Error::file(&self.path, format!("holds {name} as {}, not as F32", info.dtype)));
         }
         let bytes = self.bytes(info.data_offsets);
-        Ok(bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::from))
+        Ok(match bytemuck::try_cast_slice(bytes) {
+            Ok(aligned) => Cow::Borrowed(aligned),
+            Err(_) => Cow::Owned(bytemuck::pod_collect_to_vec(bytes)),
+        })
     }
 
     fn bytes(&self, (start, end): (usize, usize)) -> &[u8] {
@@ -114,7 +120,10 @@ pub(super) fn compare_shapes(mut found: BTreeMap<String, Vec<usize>>, needed: &S
             return Err(format!("holds {name} with the shape {found:?}, but the model needs {shape:?}"));
         }
     }
-    found.keys().next().map_or(Ok(()), |name| Err(format!("holds the tensor {name:?}, which the model does not have")))
+    match found.keys().next() {
+        Some(name) => Err(format!("holds the tensor {name:?}, which the model does not have")),
+        None => Ok(()),
+    }
 }
 
 /// The start of a file: the header's length, then the header, padded so that the data is aligned.
@@ -130,7 +139,8 @@ fn header(tensors: &Shapes, notes: &Notes, checksum: &str) -> Vec<u8> {
     }
     let mut json = json!(entries).to_string().into_bytes();
     json.resize(json.len().next_multiple_of(8), b' ');
-    [&(json.len() as u64).to_le_bytes()[..], &json].concat()
+    let length = (json.len() as u64).to_le_bytes();
+    [&length[..], &json].concat()
 }
 
 fn hash(bytes: &[u8]) -> u64 {

@@ -23,10 +23,10 @@ const MAX_KEY_BYTES: usize = 64;
 
 /// A pickle's reference to a storage.
 pub(super) struct Storage<'a> {
-    /// Such as `FloatStorage`.
+    /// The kind of storage, such as `FloatStorage`.
     pub class: &'a str,
     pub key: &'a str,
-    /// In elements. Before PyTorch 0.4.1 a storage could be a view of another.
+    /// Where it starts, in elements. Before PyTorch 0.4.1 a storage could be a view of another.
     pub offset: usize,
 }
 
@@ -35,12 +35,16 @@ impl<'a> Storage<'a> {
     pub fn new(value: Value<'a>) -> Option<Storage<'a>> {
         let Node::Persistent(id) = value.node() else { return None };
         let field = |index| value.at(*id).element(index);
-        field(0)?.as_str().filter(|&tag| tag == "storage")?;
-        Some(Storage {
-            class: field(1)?.as_global()?.rsplit('.').next()?,
-            key: field(2)?.as_str().filter(|key| key.len() <= MAX_KEY_BYTES)?,
-            offset: field(5).filter(|view| !view.is_none()).map_or(Some(0), |view| view.element(1)?.as_int())?,
-        })
+        if field(0)?.as_str()? != "storage" {
+            return None;
+        }
+        let class = field(1)?.as_global()?.rsplit('.').next()?;
+        let key = field(2)?.as_str().filter(|key| key.len() <= MAX_KEY_BYTES)?;
+        let offset = match field(5) {
+            Some(view) if !view.is_none() => view.element(1)?.as_int()?,
+            _ => 0,
+        };
+        Some(Storage { class, key, offset })
     }
 }
 
@@ -52,7 +56,8 @@ pub(super) fn parse(file: &[u8], nodes: &mut Vec<Node>) -> Result<(Id, Storages)
 fn parse_zip(file: &[u8], nodes: &mut Vec<Node>) -> Result<(Id, Storages), Problem> {
     let damaged = |cause| format!("the checkpoint is damaged or cut short ({cause})");
     let mut archive = ZipArchive::new(Cursor::new(file)).map_err(damaged)?;
-    let (mut pickle, mut storages) = (None, Storages::new());
+    let mut pickle = None;
+    let mut storages = Storages::new();
     for index in 0..archive.len() {
         let entry = archive.by_index_raw(index).map_err(damaged)?;
         let name = entry.name().map_err(damaged)?;
@@ -75,16 +80,21 @@ fn parse_zip(file: &[u8], nodes: &mut Vec<Node>) -> Result<(Id, Storages), Probl
         }
     }
     let pickle = pickle.ok_or("not a PyTorch checkpoint: the archive has no data.pkl")?;
-    Ok((pickle::parse(&mut &file[pickle], nodes)?, storages))
+    let root = pickle::parse(&mut &file[pickle], nodes)?;
+    Ok((root, storages))
 }
 
 fn parse_legacy(file: &[u8], nodes: &mut Vec<Node>) -> Result<(Id, Storages), Problem> {
     let mut rest = file;
-    if !pickle::parse(&mut rest, nodes).is_ok_and(|magic| matches!(nodes[magic], Node::Int(LEGACY_MAGIC))) {
+    let magic = pickle::parse(&mut rest, nodes);
+    if !magic.is_ok_and(|magic| matches!(nodes[magic], Node::Int(LEGACY_MAGIC))) {
         return Err("not a PyTorch checkpoint".into());
     }
     let mut next = || pickle::parse(&mut rest, nodes);
-    let (_version, _system, root, keys) = (next()?, next()?, next()?, next()?);
+    let _version = next()?;
+    let _system = next()?;
+    let root = next()?;
+    let keys = next()?;
 
     let references = (0..nodes.len()).filter_map(|id| Storage::new(Value::new(nodes, id)));
     let classes: HashMap<_, _> = references.map(|storage| (storage.key, storage.class)).collect();

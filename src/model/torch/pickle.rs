@@ -132,17 +132,18 @@ impl<'file> Machine<'_, 'file> {
             b'Q' => Node::Persistent(self.pop()?), // BINPERSID
             b'c' => global(self.line()?, self.line()?), // GLOBAL
             // STACK_GLOBAL
-            0x93 => match (self.pop()?, self.pop()?) {
-                (name, module)
-                    if let (Node::Str(module), Node::Str(name)) = (&self.nodes[module], &self.nodes[name]) =>
-                {
-                    global(module, name)
+            0x93 => {
+                let name = self.pop()?;
+                let module = self.pop()?;
+                match (&self.nodes[module], &self.nodes[name]) {
+                    (Node::Str(module), Node::Str(name)) => global(module, name),
+                    _ => Node::Opaque,
                 }
-                _ => Node::Opaque,
-            },
+            }
             // REDUCE, NEWOBJ, NEWOBJ_EX
             b'R' | 0x81 | 0x92 => {
-                let operands = self.pop_many(Some(if opcode == 0x92 { 3 } else { 2 }))?;
+                let count = if opcode == 0x92 { 3 } else { 2 };
+                let operands = self.pop_many(Some(count))?;
                 Node::Call(Box::new(Call {
                     callee: operands[0],
                     arguments: operands[1],
@@ -190,7 +191,8 @@ impl<'file> Machine<'_, 'file> {
             Some(count) => self.stack.len().checked_sub(count),
             None => self.marks.pop().filter(|&mark| mark <= self.stack.len()),
         };
-        Ok(self.stack.drain(height.ok_or_else(missing_operand)?..).collect())
+        let height = height.ok_or_else(missing_operand)?;
+        Ok(self.stack.drain(height..).collect())
     }
 
     fn pop_marked(&mut self) -> Result<Vec<Id>, Problem> {
@@ -209,12 +211,14 @@ impl<'file> Machine<'_, 'file> {
 
     fn recall(&mut self, width: u64) -> Result<(), Problem> {
         let key = self.unsigned(width)?;
-        self.stack.push(*self.memo.get(&key).ok_or("the pickle refers to an object that it has not stored")?);
+        let id = self.memo.get(&key).ok_or("the pickle refers to an object that it has not stored")?;
+        self.stack.push(*id);
         Ok(())
     }
 
     fn append(&mut self, count: Option<usize>) -> Result<(), Problem> {
-        let (elements, target) = (self.pop_many(count)?, self.top()?);
+        let elements = self.pop_many(count)?;
+        let target = self.top()?;
         if let Node::List(list) = &mut self.nodes[target] {
             list.extend(elements);
         }
@@ -222,9 +226,12 @@ impl<'file> Machine<'_, 'file> {
     }
 
     fn set_items(&mut self, count: Option<usize>) -> Result<(), Problem> {
-        let (items, target) = (self.pop_many(count)?, self.top()?);
+        let items = self.pop_many(count)?;
+        let target = self.top()?;
+        if items.len() % 2 == 1 {
+            return Err(missing_operand());
+        }
         match &mut self.nodes[target] {
-            _ if items.len() % 2 == 1 => return Err(missing_operand()),
             Node::Dict(known) => known.extend(items),
             Node::Call(call) => call.items.extend(items),
             _ => {}
@@ -233,7 +240,8 @@ impl<'file> Machine<'_, 'file> {
     }
 
     fn set_state(&mut self) -> Result<(), Problem> {
-        let (state, target) = (self.pop()?, self.top()?);
+        let state = self.pop()?;
+        let target = self.top()?;
         if let Node::Call(call) = &mut self.nodes[target] {
             call.state = Some(state);
         }

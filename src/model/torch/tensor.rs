@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::Checkpoint;
+use super::checkpoint::Checkpoint;
 use super::container::Storage;
 use super::value::Value;
 use crate::error::{Error, Result};
@@ -13,20 +13,29 @@ const MAX_DIMENSIONS: usize = 64;
 /// An entry of a state dict. Its elements stay in the file until they are read.
 pub(crate) struct Tensor<'a> {
     pub name: &'a str,
-    /// The product of any of these fits a `usize`.
+    /// The size of each dimension. The product of any of these fits a `usize`.
     pub shape: Vec<usize>,
-    /// In elements, as is `offset`.
+    /// The strides count elements, as does `offset`.
     strides: Vec<usize>,
     offset: usize,
     storage: Storage<'a>,
     checkpoint: &'a Checkpoint,
 }
 
+impl Checkpoint {
+    /// The tensors of `state_dict`, in order. Entries of other kinds are left out.
+    pub fn tensors<'a>(&'a self, state_dict: Value<'a>) -> Result<Vec<Tensor<'a>>> {
+        let entries = state_dict.entries().ok_or_else(|| Error::file(&self.path, "the weights are not in a dict"))?;
+        entries.filter_map(|(name, value)| Tensor::new(self, name, value).transpose()).collect()
+    }
+}
+
 impl<'a> Tensor<'a> {
     /// Returns `None` unless `value` is a dense tensor or a parameter that holds one.
-    pub(super) fn new(checkpoint: &'a Checkpoint, name: &'a str, value: Value<'a>) -> Result<Option<Tensor<'a>>> {
+    fn new(checkpoint: &'a Checkpoint, name: &'a str, value: Value<'a>) -> Result<Option<Tensor<'a>>> {
         let arguments_of = |value: Value<'a>, function: &str| {
-            value.call().filter(|(name, _)| name.starts_with(function)).map(|(_, call)| value.at(call.arguments))
+            let (name, call) = value.call()?;
+            name.starts_with(function).then(|| value.at(call.arguments))
         };
         // Each function has several versions, whose first arguments are the same.
         let parameter = arguments_of(value, "torch._utils._rebuild_parameter").and_then(|list| list.element(0));
@@ -34,16 +43,18 @@ impl<'a> Tensor<'a> {
             return Ok(None);
         };
         let sizes = |index| -> Option<Vec<usize>> {
-            arguments
-                .element(index)?
-                .as_list()
-                .filter(|list| list.len() <= MAX_DIMENSIONS)?
-                .map(Value::as_int)
-                .collect()
+            let list = arguments.element(index)?.as_list()?;
+            if list.len() > MAX_DIMENSIONS {
+                return None;
+            }
+            list.map(Value::as_int).collect()
         };
         let parse = || {
             let storage = Storage::new(arguments.element(0)?)?;
-            let (offset, shape, strides) = (arguments.element(1)?.as_int()?, sizes(2)?, sizes(3)?);
+            let offset = arguments.element(1)?.as_int()?;
+            let shape = sizes(2)?;
+            let strides = sizes(3)?;
+            // A shape whose product overflows is malformed.
             shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)))?;
             (shape.len() == strides.len()).then_some(Tensor { name, shape, strides, offset, storage, checkpoint })
         };
@@ -80,9 +91,13 @@ impl<'a> Tensor<'a> {
         let outer: Vec<_> = dimensions.rev().collect();
         let mut values = Vec::with_capacity(count);
         for row in 0..count / columns {
-            let (_, start) = outer
-                .iter()
-                .fold((row, 0), |(rest, start), (size, stride)| (rest / size, start + rest % size * stride));
+            // The row's number has one digit for each outer dimension, innermost first.
+            let mut digits = row;
+            let mut start = 0;
+            for (size, stride) in &outer {
+                start += digits % size * stride;
+                digits /= size;
+            }
             values.extend((0..columns).map(|column| decode(elements[start + column * column_stride])));
         }
         Ok(values)
@@ -91,8 +106,12 @@ impl<'a> Tensor<'a> {
     /// The first and last element of the storage that a tensor that is not empty covers, unless that overflows.
     fn span(&self) -> Option<std::ops::RangeInclusive<usize>> {
         let first = self.storage.offset.checked_add(self.offset)?;
-        let mut reaches = self.shape.iter().zip(&self.strides).map(|(size, &stride)| (size - 1).checked_mul(stride));
-        Some(first..=reaches.try_fold(first, |last, reach| last.checked_add(reach?))?)
+        let mut last = first;
+        for (size, &stride) in self.shape.iter().zip(&self.strides) {
+            let reach = (size - 1).checked_mul(stride)?;
+            last = last.checked_add(reach)?;
+        }
+        Some(first..=last)
     }
 
     fn error(&self, problem: &str) -> Error {

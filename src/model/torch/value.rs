@@ -57,7 +57,9 @@ impl<'a> Value<'a> {
 
     /// What a dict, an `OrderedDict`, an `argparse.Namespace` or an OmegaConf mapping holds under `key`.
     pub fn get(self, key: &str) -> Option<Value<'a>> {
-        self.entries()?.filter(|(name, _)| *name == key).last().map(|(_, value)| value.without_omegaconf())
+        // As in Python, the last entry of a key counts.
+        let (_, value) = self.entries()?.filter(|(name, _)| *name == key).last()?;
+        Some(value.without_omegaconf())
     }
 
     /// The entries of a mapping whose keys are strings, in order.
@@ -99,9 +101,8 @@ impl<'a> Value<'a> {
             let (_, call) = self.call().filter(|(class, _)| class.starts_with("omegaconf."))?;
             let Node::Dict(attributes) = &self.nodes[call.state?] else { return None };
             let mut pairs = attributes.chunks_exact(2).take(MAX_ATTRIBUTES);
-            pairs
-                .find(|pair| matches!(self.at(pair[0]).as_str(), Some("_content" | "_val")))
-                .map(|pair| self.at(pair[1]))
+            let pair = pairs.find(|pair| matches!(self.at(pair[0]).as_str(), Some("_content" | "_val")))?;
+            Some(self.at(pair[1]))
         };
         content().unwrap_or(self)
     }
