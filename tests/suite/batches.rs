@@ -23,7 +23,9 @@ fn specimens() -> [Specimen; 2] {
 fn context_only_rows(platform: &Platform) {
     for specimen in specimens() {
         let mut sequences = specimen.sequences(&[20, 6, 18, 9, 1, 15]);
-        sequences.iter_mut().zip([13, 0, 18, 1, 0, 14]).for_each(|(sequence, count)| sequence.targets.truncate(count));
+        for (sequence, count) in sequences.iter_mut().zip([13, 0, 18, 1, 0, 14]) {
+            sequence.targets.truncate(count);
+        }
         specimen.check_batches(platform.usual(), &[sequences], 0.2);
     }
 }
@@ -61,10 +63,12 @@ fn one_word_repeated(platform: &Platform) {
 
 /// Replaces a sequence's tokens from `start` on. Targets stay in their clusters, so that the batch keeps its shape.
 fn rewrite(design: &Design, sequence: &mut Sequence, start: usize) {
-    let (mut random, clusters) = (Random::new(start as u64), design.clusters());
+    let mut random = Random::new(start as u64);
+    let clusters = design.clusters();
     for (input, target) in sequence.inputs.iter_mut().zip(&mut sequence.targets).skip(start) {
         *input = (*input + random.pick(1..design.vocab_size) as u32) % design.vocab_size as u32;
-        *target = random.pick(clusters.iter().find(|ids| ids.contains(&(*target as usize))).unwrap().clone()) as u32;
+        let cluster = clusters.iter().find(|ids| ids.contains(&(*target as usize))).unwrap();
+        *target = random.pick(cluster.clone()) as u32;
     }
 }
 
@@ -90,7 +94,9 @@ fn neighbours_change_nothing(platform: &Platform) {
     for specimen in specimens() {
         let original = specimen.sequences(&[21, 14, 8]);
         let mut changed = original.clone();
-        [0, 2].into_iter().for_each(|neighbour| rewrite(&specimen.design, &mut changed[neighbour], 0));
+        for neighbour in [0, 2] {
+            rewrite(&specimen.design, &mut changed[neighbour], 0);
+        }
         for setup in platform.usual() {
             let mut engine = specimen.engine(setup);
             let [among, among_others, alone] =

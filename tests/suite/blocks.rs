@@ -30,7 +30,9 @@ pub(super) fn cases() -> Vec<Case> {
             if gate == Gate::Bilinear {
                 // Three layers raise activations to the eighth power, and with them what bf16 rounds off a logit.
                 let gains = specimen.parameters.iter_mut().filter(|(name, _)| name.ends_with("weight_g"));
-                gains.flat_map(|(_, gains)| &mut gains.data).for_each(|gain| *gain *= 0.7);
+                for gain in gains.flat_map(|(_, gains)| &mut gains.data) {
+                    *gain *= 0.7;
+                }
             }
             check_fused_and_not(platform, &specimen, &[126, 1, 3, 150, 20], 1);
         }));
@@ -99,7 +101,7 @@ fn fused_blocks_in_a_row(platform: &Platform) {
     check_fused_and_not(platform, &Specimen::new(design), &[700, 19, 400], 2);
 }
 
-/// Also learns, for which the request to fuse must be ignored.
+/// This also learns, for which the request to fuse must be ignored.
 fn fused_block_of_few_tokens(platform: &Platform) {
     let mut design = Design::new(50, &[]);
     let x = design.embed(48);

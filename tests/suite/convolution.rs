@@ -53,8 +53,10 @@ fn gate(platform: &Platform, gate: Gate) {
 
 fn taps(platform: &Platform, group: [usize; 4]) {
     let mut design = Design::new(40, &[]);
-    let x = design.embed(20);
-    group.into_iter().fold(x, |x, taps| design.block(x, &[(20, taps)], Gate::Glu));
+    let mut x = design.embed(20);
+    for taps in group {
+        x = design.block(x, &[(20, taps)], Gate::Glu);
+    }
     Specimen::new(design).check(platform.usual(), &[70, 1, 15, 16, 17, 2], 0.0);
 }
 
@@ -110,9 +112,10 @@ fn saturated_gates(platform: &Platform) {
 
 fn all_gates_on_every_variant(platform: &Platform) {
     let mut design = Design::new(40, &[]);
-    let x = design.exact_relu(12, 40, 2);
-    let others = GATES.into_iter().filter(|&gate| gate != Gate::Relu);
-    others.fold(x, |x, gate| design.block(x, &[(40, 2)], gate));
+    let mut x = design.exact_relu(12, 40, 2);
+    for gate in GATES.into_iter().filter(|&gate| gate != Gate::Relu) {
+        x = design.block(x, &[(40, 2)], gate);
+    }
     Specimen::new(design).check(&platform.variants, &[80, 1, 33], 0.1);
 }
 
@@ -137,8 +140,10 @@ fn few_tokens_on_every_variant(platform: &Platform) {
 /// ring even then.
 fn few_tokens_at_every_depth(platform: &Platform) {
     let mut design = Design::new(40, &[]);
-    let x = design.embed(32);
-    let x = (1..=16).step_by(3).fold(x, |x, taps| design.block(x, &[(32, taps)], Gate::Glu));
+    let mut x = design.embed(32);
+    for taps in (1..=16).step_by(3) {
+        x = design.block(x, &[(32, taps)], Gate::Glu);
+    }
     design.block(x, &[(200, 1), (32, 14)], Gate::Glu);
     let specimen = Specimen::new(design);
     let launches = specimen.count_kernels(&platform.automatic, &specimen.sequences(&[21]), false, "gated_sm90_32x64");

@@ -15,9 +15,10 @@ pub(super) fn cases(device: Device) -> Vec<Case> {
     all
 }
 
-/// Scores, two steps, and scores again.
+/// Scores, takes two steps, and scores again.
 fn run(engine: &mut Engine, sequences: &[Sequence]) -> (Vec<u32>, [StepReport; 2], Vec<u64>, Vec<u32>) {
-    let (batch, step) = (batch(sequences), step_with_dropout(0.2));
+    let batch = batch(sequences);
+    let step = step_with_dropout(0.2);
     let before = bits(&engine.score(&batch).unwrap());
     let reports = [(); 2].map(|()| engine.step(&batch, &step).unwrap());
     assert!(reports.iter().all(|report| report.applied));
@@ -29,7 +30,8 @@ fn whatever_ran_before(platform: &Platform) {
         let specimen = Specimen::new(design);
         let sequences = specimen.sequences(&[15, 1, 12, 14]);
         for setup in platform.usual() {
-            let (mut used, mut random) = (specimen.engine(setup), Random::new(7));
+            let mut used = specimen.engine(setup);
+            let mut random = Random::new(7);
             for (lengths, dropout) in [(larger, 0.5), (&[2], 0.0), (&[14, 12, 1, 15], 0.2)] {
                 let other = batch(&random.sequences(lengths, 0..specimen.design.vocab_size));
                 used.score(&other).unwrap();
@@ -45,7 +47,8 @@ fn with_branches_or_without(platform: &Platform) {
         let specimen = Specimen::new(design);
         let sequences = specimen.sequences(lengths);
         let [with, without] = [true, false].map(|forks| {
-            run(&mut specimen.engine(&platform.automatic.with(|options| options.branches = Some(forks))), &sequences)
+            let setup = platform.automatic.with(|options| options.branches = Some(forks));
+            run(&mut specimen.engine(&setup), &sequences)
         });
         assert!(with == without);
     }
@@ -61,7 +64,8 @@ fn any_number_of_threads(platform: &Platform) {
         let sequences = specimen.sequences(lengths);
         for setup in platform.usual() {
             let [one, two, seven] = [1, 2, 7].map(|threads| {
-                run(&mut specimen.engine(&setup.with(|options| options.threads = Some(threads))), &sequences)
+                let setup = setup.with(|options| options.threads = Some(threads));
+                run(&mut specimen.engine(&setup), &sequences)
             });
             assert!(one == two && one == seven, "{setup}, sequences of {lengths:?}");
         }

@@ -25,7 +25,7 @@ struct Expected {
     sentence_logprobs: Vec<Vec<f64>>,
     stream_logprobs: Vec<f64>,
     steps: Vec<ExpectedStep>,
-    /// Where there is no checkpoint to hold the shape.
+    /// The model's shape, where there is no checkpoint to hold it.
     #[serde(flatten)]
     lstm: Option<LstmShape>,
 }
@@ -46,7 +46,8 @@ struct LstmShape {
 type Check = fn(&Fixture, &Setup);
 
 pub(super) fn cases() -> Vec<Case> {
-    let (committed, shared) = (fixtures_folder(), shared_folder());
+    let committed = fixtures_folder();
+    let shared = shared_folder();
     let folders = [
         ("adaptive", committed.join("fairseq/adaptive")),
         ("full", committed.join("fairseq/full-legacy")),
@@ -64,7 +65,9 @@ pub(super) fn cases() -> Vec<Case> {
             let folder = folder.clone();
             let run = move |platform: &Platform| {
                 let fixture = Fixture::open(folder);
-                platform.usual().iter().for_each(|setup| check(&fixture, setup));
+                for setup in platform.usual() {
+                    check(&fixture, setup);
+                }
             };
             all.push(Case { missing: missing.clone(), ..Case::new(format!("{fixture}_{name}"), run) });
         }
@@ -94,7 +97,9 @@ impl Fixture {
             return Model::load(imported, &setup.0).unwrap();
         };
         let mut config = Config::preset("lstm-small").unwrap();
-        (config.embed, config.layers, config.cutoffs) = (*embed, Layers::Lstm(lstm.clone()), cutoffs.clone());
+        config.embed = *embed;
+        config.layers = Layers::Lstm(lstm.clone());
+        config.cutoffs = cutoffs.clone();
         let mut model = Model::new(config, vocabulary, &setup.0).unwrap();
         write_parameters(model.engine(), &read_tensors(&self.folder.join("weights.safetensors")));
         model
@@ -117,7 +122,8 @@ impl Fixture {
         for (mode, expected) in [(Mode::Sentence, &sentences[..]), (Mode::Stream, &stream_logprobs[..sentences.len()])]
         {
             let mut scoring = Scoring::default();
-            (scoring.mode, scoring.batch_tokens) = (mode, batch_tokens);
+            scoring.mode = mode;
+            scoring.batch_tokens = batch_tokens;
             let scores = model.score(self.text.lines().take(lines), &scoring).unwrap();
             let actual: Vec<f64> = scores.iter().flat_map(|score| widen(&score.token_logprobs)).collect();
             let what = format!("{setup}, {mode} mode, {batch_tokens} tokens a batch");
@@ -155,12 +161,18 @@ fn gradients(fixture: &Fixture, setup: &Setup) {
 }
 
 fn updates(fixture: &Fixture, setup: &Setup) {
-    let (mut model, mut step, tolerance) = (fixture.model(setup), Step::default(), setup.tolerance());
-    (step.lr, step.momentum, step.clip, step.weight_decay) = (1.0, 0.99, 0.1, 1e-3);
+    let mut model = fixture.model(setup);
+    let mut step = Step::default();
+    let tolerance = setup.tolerance();
+    step.lr = 1.0;
+    step.momentum = 0.99;
+    step.clip = 0.1;
+    step.weight_decay = 1e-3;
     let batch = fixture.batch(model.vocabulary());
     assert_eq!(fixture.expected.steps.len(), 5);
     for (number, expected) in (1..).zip(&fixture.expected.steps) {
-        let (report, what) = (model.engine().step(&batch, &step).unwrap(), format!("{setup}, step {number}"));
+        let report = model.engine().step(&batch, &step).unwrap();
+        let what = format!("{setup}, step {number}");
         assert_relative(&format!("{what}: the loss"), report.loss, expected.loss, tolerance.loss);
         assert_relative(&format!("{what}: the norm"), report.grad_norm, expected.grad_norm, tolerance.grad_norm);
     }

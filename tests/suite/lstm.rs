@@ -9,12 +9,12 @@ pub(super) fn cases() -> Vec<Case> {
 
 fn specimen(embedding: usize, widths: &[usize]) -> Specimen {
     let mut design = Design::new(50, &[20]);
-    let x = design.embed(embedding);
-    let last = widths.iter().fold(x, |x, &width| {
-        let dropped = design.dropout(x);
-        design.lstm(dropped, width)
-    });
-    design.dropout(last);
+    let mut x = design.embed(embedding);
+    for &width in widths {
+        x = design.dropout(x);
+        x = design.lstm(x, width);
+    }
+    design.dropout(x);
     Specimen::new(design)
 }
 

@@ -109,7 +109,9 @@ fn many_words_in_a_tail_of_width_96(platform: &Platform) {
     let mut specimen = specimen(340, 2700, &[20]);
     let words = specimen.parameters.get_mut("output.tail.0.2.weight").unwrap();
     let count = words.data.len() as f64;
-    words.data.iter_mut().zip(0..).for_each(|(weight, index)| *weight *= 0.2 + f64::from(index) / count);
+    for (index, weight) in words.data.iter_mut().enumerate() {
+        *weight *= 0.2 + index as f64 / count;
+    }
     assert_uses_hoppers_tail(platform, &specimen, &[5, 650]);
     check_counts(platform, &specimen, &[[5, 650], [5, 40]]);
 }
@@ -131,7 +133,9 @@ fn many_words_and_few_rows(platform: &Platform) {
 fn far_apart_logits(platform: &Platform) {
     for shift in [120.0, -120.0] {
         let mut specimen = specimen(24, 300, &[]);
-        specimen.parameters.get_mut("output.bias").unwrap().data.iter_mut().for_each(|bias| *bias += shift);
+        for bias in &mut specimen.parameters.get_mut("output.bias").unwrap().data {
+            *bias += shift;
+        }
         specimen.check_scores(platform.usual(), &[30]);
     }
 }

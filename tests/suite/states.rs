@@ -20,9 +20,14 @@ pub(super) fn cases() -> Vec<Case> {
     let gcnn = |layers: &str| layers.parse::<Layers>().unwrap();
     let case = |name: &str, check: Check, layers: Layers, gate, cutoffs: &[usize]| {
         let mut config = Config::preset("tiny").unwrap();
-        (config.embed, config.layers, config.gate, config.cutoffs) = (14, layers, gate, cutoffs.to_vec());
+        config.embed = 14;
+        config.layers = layers;
+        config.gate = gate;
+        config.cutoffs = cutoffs.to_vec();
         Case::new(name, move |platform: &Platform| {
-            platform.usual().iter().for_each(|setup| check(&mut model(&config, setup), setup));
+            for setup in platform.usual() {
+                check(&mut model(&config, setup), setup);
+            }
         })
     };
     let gates = GATES.map(|gate| {
@@ -62,13 +67,14 @@ impl Record {
     /// Grows `count` hypotheses from random parents, so that some fork, some end and all change places.
     fn grow(&mut self, model: &Model, parents: &[Hypothesis], count: usize, random: &mut Random) -> Vec<Hypothesis> {
         let words = random.tokens(count, 0..model.vocabulary().len());
-        let steps: Vec<_> = words.into_iter().map(|word| (&parents[random.pick(0..parents.len())], word)).collect();
-        let pairs = || steps.iter().map(|&(parent, word)| (&parent.state, word));
+        let branches: Vec<_> = words.into_iter().map(|word| (&parents[random.pick(0..parents.len())], word)).collect();
+        let pairs = || branches.iter().map(|&(parent, word)| (&parent.state, word));
         self.logprobs.extend(model.score_next(pairs()).unwrap());
-        let scored = steps.iter().map(|&(parent, word)| Sequence { inputs: parent.words.clone(), targets: vec![word] });
+        let scored =
+            branches.iter().map(|&(parent, word)| Sequence { inputs: parent.words.clone(), targets: vec![word] });
         self.sequences.extend(scored);
         let states = model.advance(pairs()).unwrap().into_iter();
-        states.zip(steps).map(|(state, (parent, word))| Hypothesis { state, words: parent.and(&[word]) }).collect()
+        states.zip(branches).map(|(state, (parent, word))| Hypothesis { state, words: parent.and(&[word]) }).collect()
     }
 
     /// It comes last, since using a model's engine ends the life of its states.
@@ -94,7 +100,8 @@ impl Hypothesis {
 
 /// Hypotheses of different lengths and ages share each batch: old states stay in the pool, and must stay valid.
 fn beam(model: &mut Model, setup: &Setup) {
-    let (mut record, mut random) = (Record::default(), Random::new(8));
+    let mut record = Record::default();
+    let mut random = Random::new(8);
     let start = Hypothesis::start(model);
     let prompted = start.read(model, &random.tokens(17, 0..100));
     let mut pool = vec![start.clone(), prompted.clone()];
@@ -110,7 +117,8 @@ fn beam(model: &mut Model, setup: &Setup) {
 
 /// More states than a tile has rows.
 fn wide_beam(model: &mut Model, setup: &Setup) {
-    let (mut record, mut random) = (Record::default(), Random::new(9));
+    let mut record = Record::default();
+    let mut random = Random::new(9);
     let mut pool = vec![Hypothesis::start(model)];
     for count in [33, 140, 20] {
         pool = record.grow(model, &pool, count, &mut random);
@@ -119,7 +127,8 @@ fn wide_beam(model: &mut Model, setup: &Setup) {
 }
 
 fn distribution(model: &mut Model, setup: &Setup) {
-    let (size, mut record) = (model.vocabulary().len(), Record::default());
+    let size = model.vocabulary().len();
+    let mut record = Record::default();
     let start = Hypothesis::start(model);
     for Hypothesis { state, words } in [start.read(model, &[50, 6]), start] {
         let logprobs = model.distribution(&state).unwrap();

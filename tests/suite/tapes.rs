@@ -7,7 +7,7 @@ use super::support::{Design, Node, Specimen};
 
 const WIDTH: usize = 22;
 
-/// Records the layers that follow an embedding.
+/// Records the operations that follow an embedding.
 type Recorder = fn(&mut Design, Node) -> Node;
 
 pub(super) fn cases() -> Vec<Case> {
@@ -19,8 +19,10 @@ pub(super) fn cases() -> Vec<Case> {
         }),
         ("two_dropouts_of_one_tensor", |d, x| {
             let h = glu(d, x);
-            let (first, second) = (d.dropout(h), d.dropout(h));
-            let (first, second) = (glu(d, first), glu(d, second));
+            let first = d.dropout(h);
+            let second = d.dropout(h);
+            let first = glu(d, first);
+            let second = glu(d, second);
             d.residual(first, second, 0.8)
         }),
         ("dropout_of_a_dropout", |d, x| {
@@ -65,10 +67,12 @@ pub(super) fn cases() -> Vec<Case> {
         }),
         ("many_readers", |d, x| {
             let h = glu(d, x);
-            (0..3).fold(h, |y, _| {
+            let mut y = h;
+            for _ in 0..3 {
                 let next = glu(d, y);
-                d.residual(next, h, 0.8)
-            })
+                y = d.residual(next, h, 0.8);
+            }
+            y
         }),
         ("residual_of_a_residual", |d, x| {
             let h = d.linear(x, WIDTH);
@@ -87,7 +91,7 @@ pub(super) fn cases() -> Vec<Case> {
             let x = design.embed(WIDTH);
             record(&mut design, x);
             let specimen = Specimen::new(design);
-            // The steps differ with and without dropout.
+            // The fused operations differ with and without dropout.
             for dropout in [0.0, 0.25] {
                 specimen.check(platform.usual(), &[12, 1, 9, 11], dropout);
             }

@@ -22,7 +22,8 @@ fn small_follows_the_cpu(platform: &Platform) {
         Dataset::built_in()
     };
     let mut recipe = Recipe::for_preset("small").unwrap();
-    (recipe.window, recipe.batch_tokens) = (48, 96);
+    recipe.window = 48;
+    recipe.batch_tokens = 96;
     let initialize = |model: &mut Model| model.engine().initialize(recipe.seed, recipe.dropout).unwrap();
     compare(platform, Config::preset("small").unwrap(), &dataset.unwrap(), &recipe, initialize);
 }
@@ -30,9 +31,12 @@ fn small_follows_the_cpu(platform: &Platform) {
 /// Windows are short and the weights large, so that a state that is lost or mixed up between batches shows.
 fn carried_lstm_state_follows_the_cpu(platform: &Platform) {
     let mut config = Config::preset("lstm-small").unwrap();
-    (config.embed, config.layers, config.cutoffs) = (12, Layers::Lstm(vec![20, 33]), vec![30]);
+    config.embed = 12;
+    config.layers = Layers::Lstm(vec![20, 33]);
+    config.cutoffs = vec![30];
     let mut recipe = Recipe::for_preset("lstm-small").unwrap();
-    (recipe.window, recipe.batch_tokens) = (3, 45);
+    recipe.window = 3;
+    recipe.batch_tokens = 45;
     compare(platform, config, &Dataset::built_in().unwrap(), &recipe, |model| {
         let parameters = Random::new(1).parameters(model.engine().network());
         write_parameters(model.engine(), &parameters);
@@ -49,7 +53,8 @@ fn compare(
     assert!(recipe.dropout > 0.0);
     config.fit_cutoffs(dataset.vocabulary().len());
     let train = |options: &Options| {
-        let (folder, mut steps) = (tempfile::tempdir().unwrap(), Vec::<StepMetrics>::new());
+        let folder = tempfile::tempdir().unwrap();
+        let mut steps = Vec::<StepMetrics>::new();
         let mut model = Model::new(config.clone(), dataset.vocabulary().clone(), options).unwrap();
         initialize(&mut model);
         // Breaking off spares the validation that a finished run ends with. The steps in flight still end.
@@ -63,8 +68,11 @@ fn compare(
         steps
     };
     let mut cpu = Options::default();
-    (cpu.device, cpu.precision) = (Device::Cpu, Precision::F32);
-    let (actual, expected, tolerance) = (train(&platform.automatic.0), train(&cpu), platform.automatic.tolerance());
+    cpu.device = Device::Cpu;
+    cpu.precision = Precision::F32;
+    let actual = train(&platform.automatic.0);
+    let expected = train(&cpu);
+    let tolerance = platform.automatic.tolerance();
     assert!(actual.len() >= 3 && actual.len() == expected.len(), "{actual:?} against {expected:?}");
     for (actual, StepMetrics { step, loss, grad_norm, .. }) in actual.into_iter().zip(expected) {
         assert_relative(&format!("the loss of step {step}"), actual.loss, loss, tolerance.loss);

@@ -32,7 +32,8 @@ pub(super) fn cases() -> Vec<Case> {
 fn schedule(rates: &[f32], change: impl Fn(&mut Step)) -> Vec<Step> {
     let step = |&lr: &f32| {
         let mut step = step_with_dropout(0.0);
-        (step.lr, step.momentum) = (lr, 0.9);
+        step.lr = lr;
+        step.momentum = 0.9;
         change(&mut step);
         step
     };
@@ -57,7 +58,9 @@ fn change(before: &Tensors, after: &Tensors) -> Tensors {
 fn check_steps(platform: &Platform, design: &Design, batches: &[Vec<Sequence>], steps: &[Step]) {
     for setup in platform.usual() {
         let mut specimen = Specimen::new(design.clone());
-        let (mut engine, mut optimizer, tolerance) = (specimen.engine(setup), Optimizer::default(), setup.tolerance());
+        let mut engine = specimen.engine(setup);
+        let mut optimizer = Optimizer::default();
+        let tolerance = setup.tolerance();
         for (index, (sequences, step)) in batches.iter().zip(steps).enumerate() {
             let what = |part| format!("{setup}, step {}, {part}", index + 1);
             let (loss, expected) = specimen.gradients(sequences, step, index as u64);
@@ -83,7 +86,11 @@ fn check_schedule(platform: &Platform, design: &Design, steps: &[Step]) {
 }
 
 fn clipped_with_decay(platform: &Platform) {
-    let settings = |step: &mut Step| (step.clip, step.weight_decay, step.dropout) = (0.3, 0.01, 0.2);
+    let settings = |step: &mut Step| {
+        step.clip = 0.3;
+        step.weight_decay = 0.01;
+        step.dropout = 0.2;
+    };
     check_schedule(platform, &Design::typical(), &schedule(&[1.0, 2.0, 0.25, 0.5], settings));
 }
 
@@ -100,17 +107,29 @@ fn without_momentum_or_weight_norm(platform: &Platform) {
     design.weight_norm = false;
     let x = design.embed(13);
     design.block(x, &[(35, 3)], Gate::Tanh);
-    check_schedule(platform, &design, &schedule(&[1.0, 0.5], |step| (step.momentum, step.clip) = (0.0, 0.5)));
+    let settings = |step: &mut Step| {
+        step.momentum = 0.0;
+        step.clip = 0.5;
+    };
+    check_schedule(platform, &design, &schedule(&[1.0, 0.5], settings));
 }
 
 fn lstm(platform: &Platform) {
-    let settings = |step: &mut Step| (step.clip, step.weight_decay, step.dropout) = (0.2, 0.01, 0.1);
+    let settings = |step: &mut Step| {
+        step.clip = 0.2;
+        step.weight_decay = 0.01;
+        step.dropout = 0.1;
+    };
     check_schedule(platform, &Design::recurrent(), &schedule(&[2.0, 1.0, 3.0], settings));
 }
 
 /// Every word has a gradient, looked up or not, and the softmax must see what the lookup does.
 fn tied_embedding(platform: &Platform) {
-    let settings = |step: &mut Step| (step.clip, step.weight_decay, step.dropout) = (0.3, 0.05, 0.2);
+    let settings = |step: &mut Step| {
+        step.clip = 0.3;
+        step.weight_decay = 0.05;
+        step.dropout = 0.2;
+    };
     check_schedule(platform, &Design::tied(300, 40), &schedule(&[1.0, 2.0, 0.5], settings));
 }
 
@@ -120,22 +139,37 @@ fn long_rows(platform: &Platform) {
     let x = design.embed(7);
     let x = design.conv(x, 301, 3, Gate::Glu);
     design.conv(x, 9, 15, Gate::Glu);
-    check_schedule(platform, &design, &schedule(&[0.5, 1.0], |step| (step.clip, step.weight_decay) = (0.5, 0.01)));
+    let settings = |step: &mut Step| {
+        step.clip = 0.5;
+        step.weight_decay = 0.01;
+    };
+    check_schedule(platform, &design, &schedule(&[0.5, 1.0], settings));
 }
 
 fn untouched_rows_and_tails_decay_and_coast(platform: &Platform) {
-    let (design, mut random) = (Design::typical(), Random::new(5));
+    let design = Design::typical();
+    let mut random = Random::new(5);
     let batches = [0..90, 0..20, 0..20, 50..90].map(|ids| random.sequences(&[30, 25], ids));
-    let steps = schedule(&[1.0, 0.5, 1.0, 1.0], |step| (step.clip, step.weight_decay) = (0.3, 0.02));
+    let settings = |step: &mut Step| {
+        step.clip = 0.3;
+        step.weight_decay = 0.02;
+    };
+    let steps = schedule(&[1.0, 0.5, 1.0, 1.0], settings);
     check_steps(platform, &design, &batches, &steps);
 }
 
 /// Nothing but steps runs on the engine here, and the oracle never sees its numbers.
 fn whole_run_follows_the_oracle(platform: &Platform) {
-    let settings = |step: &mut Step| (step.clip, step.weight_decay, step.dropout) = (0.2, 1e-3, 0.2);
+    let settings = |step: &mut Step| {
+        step.clip = 0.2;
+        step.weight_decay = 1e-3;
+        step.dropout = 0.2;
+    };
     let steps = schedule(&[0.5, 1.0, 1.0, 0.25, 0.5], settings);
-    let (start, mut end) = (Specimen::new(Design::typical()), Specimen::new(Design::typical()));
-    let (batches, mut optimizer) = (batches(&start.design, steps.len(), &[40, 3, 27]), Optimizer::default());
+    let start = Specimen::new(Design::typical());
+    let mut end = Specimen::new(Design::typical());
+    let batches = batches(&start.design, steps.len(), &[40, 3, 27]);
+    let mut optimizer = Optimizer::default();
     let mut reports = Vec::new();
     for (index, (sequences, step)) in batches.iter().zip(&steps).enumerate() {
         let (loss, gradients) = end.gradients(sequences, step, index as u64);
@@ -143,7 +177,8 @@ fn whole_run_follows_the_oracle(platform: &Platform) {
     }
 
     for setup in platform.usual() {
-        let (mut engine, tolerance) = (start.engine(setup), setup.tolerance());
+        let mut engine = start.engine(setup);
+        let tolerance = setup.tolerance();
         for ((sequences, step), &(loss, norm)) in batches.iter().zip(&steps).zip(&reports) {
             let report = engine.step(&batch(sequences), step).unwrap();
             assert_relative(&format!("{setup}: the loss"), report.loss, loss, tolerance.loss);
@@ -162,11 +197,14 @@ fn non_finite_step_changes_nothing(platform: &Platform) {
     let mut random = Random::new(6);
     let [first, mut poisoned, same_shape, smaller] =
         [&[40, 20][..], &[40, 20], &[25, 35], &[9]].map(|lengths| random.sequences(lengths, 0..last_word));
-    poisoned.iter_mut().for_each(|sequence| sequence.inputs.fill(last_word as u32));
+    for sequence in &mut poisoned {
+        sequence.inputs.fill(last_word as u32);
+    }
     let step = schedule(&[1.0], |step| step.weight_decay = 0.01)[0];
 
     for setup in platform.usual() {
-        let (mut engine, mut spared) = (specimen.engine(setup), specimen.engine(setup));
+        let mut engine = specimen.engine(setup);
+        let mut spared = specimen.engine(setup);
         assert_eq!(engine.step(&batch(&first), &step).unwrap(), spared.step(&batch(&first), &step).unwrap());
         let report = engine.step(&batch(&poisoned), &step).unwrap();
         assert!(!report.applied, "{setup}: {report:?}");

@@ -15,7 +15,7 @@ enum Rule {
     Stack(Vec<Var>),
     Add(Var, Var),
     Multiply(Var, Var),
-    /// With the function's derivative.
+    /// A function of each element, with that function's derivative.
     Map(Var, fn(f64) -> f64),
     LogSoftmax(Var),
 }
@@ -123,21 +123,27 @@ impl Graph {
     /// Adds to the gradients of a matrix's operands, given its own.
     fn reverse(&self, id: usize, gradient: &[f64], gradients: &mut [Vec<f64>]) {
         let mut add = |x: Var, term: &dyn Fn(usize) -> f64| {
-            gradients[x.id].iter_mut().enumerate().for_each(|(at, sum)| *sum += term(at));
+            for (at, sum) in gradients[x.id].iter_mut().enumerate() {
+                *sum += term(at);
+            }
         };
         match self.rules[id] {
             Rule::Leaf => {}
             Rule::Product(a, b) => {
                 let row = |index: usize| index * a.columns..(index + 1) * a.columns;
                 for (at, &factor) in gradient.iter().enumerate() {
-                    let (i, j) = (at / b.rows, at % b.rows);
+                    let i = at / b.rows;
+                    let j = at % b.rows;
                     add_scaled(&mut gradients[a.id][row(i)], factor, &self.value(b)[row(j)]);
                     add_scaled(&mut gradients[b.id][row(j)], factor, &self.value(a)[row(i)]);
                 }
             }
             Rule::Gather(x, ref sources) => {
-                let terms = sources.iter().zip(gradient).filter_map(|(&source, term)| Some((source?, term)));
-                terms.for_each(|(at, term)| gradients[x.id][at as usize] += term);
+                for (&source, term) in sources.iter().zip(gradient) {
+                    if let Some(at) = source {
+                        gradients[x.id][at as usize] += term;
+                    }
+                }
             }
             Rule::Stack(ref parts) => {
                 let mut start = 0;
@@ -146,7 +152,10 @@ impl Graph {
                     start += part.rows * part.columns;
                 }
             }
-            Rule::Add(a, b) => [a, b].into_iter().for_each(|x| add(x, &|at| gradient[at])),
+            Rule::Add(a, b) => {
+                add(a, &|at| gradient[at]);
+                add(b, &|at| gradient[at]);
+            }
             Rule::Multiply(a, b) => {
                 add(a, &|at| gradient[at] * self.value(b)[at]);
                 add(b, &|at| gradient[at] * self.value(a)[at]);
@@ -184,5 +193,7 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 }
 
 fn add_scaled(sums: &mut [f64], factor: f64, terms: &[f64]) {
-    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += factor * term;
+    }
 }

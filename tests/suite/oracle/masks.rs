@@ -3,7 +3,7 @@
 #[derive(Clone, Copy)]
 pub struct Masks {
     key: u64,
-    /// Out of 65,536.
+    /// How many of the 65,536 levels of a channel's hash drop it.
     dropped_levels: u32,
 }
 
@@ -17,8 +17,8 @@ impl Masks {
     /// What the `site`th dropout multiplies one channel of the token at `position` by.
     pub fn factor(&self, site: usize, position: usize, channel: usize) -> f64 {
         let counter = (site * 65_536 + channel / 2) as u32;
-        let mut hash =
-            (substream(self.key, position as u64) as u32 | 1).wrapping_add(counter.wrapping_mul(0x9e37_79b9));
+        let row_key = substream(self.key, position as u64) as u32 | 1;
+        let mut hash = row_key.wrapping_add(counter.wrapping_mul(0x9e37_79b9));
         for (shift, multiplier) in [(16, 0x7feb_352d), (15, 0x846c_a68b), (16, 1)] {
             hash = (hash ^ (hash >> shift)).wrapping_mul(multiplier);
         }

@@ -1,6 +1,7 @@
 //! What a [`Design`] computes, in f64 and straight from the definitions. It shares no code with the crate.
 
 mod autodiff;
+mod gates;
 mod masks;
 mod optimizer;
 pub mod tests;
@@ -8,16 +9,16 @@ pub mod tests;
 use std::collections::BTreeMap;
 
 use autodiff::{Graph, Var};
-use gcnn::Gate;
+use gates::{Curve, Formula};
 pub use masks::Masks;
 pub use optimizer::Optimizer;
 
-use super::support::{Design, Layer, Output, Sequence, Tensors, Values};
+use super::support::{Design, Operation, Output, Sequence, Tensors, Values};
 
 /// A finished forward pass.
 pub struct Pass<'a> {
     builder: Builder<'a>,
-    /// One row per target.
+    /// The log-probabilities, with one row per target.
     logprobs: Var,
 }
 
@@ -32,7 +33,10 @@ struct Builder<'a> {
 
 impl<'a> Pass<'a> {
     pub fn new(design: &Design, parameters: &'a Tensors, sequences: &[Sequence], masks: Masks) -> Pass<'a> {
-        let (mut inputs, mut offsets, mut scored_rows, mut targets) = (vec![], vec![], vec![], vec![]);
+        let mut inputs = vec![];
+        let mut offsets = vec![];
+        let mut scored_rows = vec![];
+        let mut targets = vec![];
         for sequence in sequences {
             inputs.extend(sequence.inputs.iter().map(|&id| id as usize));
             offsets.extend(0..sequence.inputs.len());
@@ -40,7 +44,7 @@ impl<'a> Pass<'a> {
             targets.extend(sequence.targets.iter().map(|&id| id as usize));
         }
         let mut builder = Builder { graph: Graph::default(), parameters, leaves: BTreeMap::new(), offsets };
-        let features = builder.layers(design, &inputs, masks);
+        let features = builder.features(design, &inputs, masks);
         let features = builder.graph.select_rows(features, &scored_rows);
         let logprobs = builder.softmax(design, features, &targets);
         Pass { builder, logprobs }
@@ -54,7 +58,7 @@ impl<'a> Pass<'a> {
         -self.logprobs().iter().sum::<f64>() / self.logprobs.rows as f64
     }
 
-    /// Of the loss, for each parameter.
+    /// The gradient of the loss by each parameter.
     pub fn gradients(&self) -> Tensors {
         let Builder { graph, parameters, leaves, .. } = &self.builder;
         let mut gradients = graph.differentiate(self.logprobs, -1.0 / self.logprobs.rows as f64);
@@ -64,35 +68,37 @@ impl<'a> Pass<'a> {
 }
 
 impl Builder<'_> {
-    fn layers(&mut self, design: &Design, inputs: &[usize], masks: Masks) -> Var {
-        let (rows, mut site) = (inputs.len(), 0);
+    /// Runs the design's operations, and returns the last one's result.
+    fn features(&mut self, design: &Design, inputs: &[usize], masks: Masks) -> Var {
+        let rows = inputs.len();
+        let mut site = 0;
         let mut results: Vec<Var> = Vec::new();
-        for (node, (&layer, &width)) in design.layers.iter().zip(&design.widths).enumerate() {
+        for (node, (&operation, &width)) in design.operations.iter().zip(&design.widths).enumerate() {
             let name = &design.name(node);
-            results.push(match layer {
-                Layer::Embed => {
+            results.push(match operation {
+                Operation::Embed => {
                     let table = self.parameter(name, "weight", &[design.vocab_size, width]);
                     self.graph.select_rows(table, inputs)
                 }
-                Layer::Dropout { x } => {
+                Operation::Dropout { x } => {
                     let factors = (0..rows * width).map(|at| masks.factor(site, at / width, at % width)).collect();
                     site += 1;
                     let mask = self.graph.leaf(rows, width, factors);
                     self.graph.multiply(results[x], mask)
                 }
-                Layer::Conv { x, taps, gate, normalized } => {
-                    let outputs =
-                        if matches!(gate, Gate::Glu | Gate::Gtu | Gate::Bilinear) { 2 * width } else { width };
+                Operation::Conv { x, taps, gate, normalized } => {
+                    let formula = Formula::of(gate);
+                    let outputs = formula.halves() * width;
                     let preactivations = self.convolution(name, results[x], outputs, taps, normalized);
-                    self.gate(gate, preactivations, width)
+                    self.gate(formula, preactivations, width)
                 }
-                Layer::Linear { x, normalized } => self.linear(name, results[x], width, normalized),
-                Layer::Residual { x, skip, scale } => {
+                Operation::Linear { x, normalized } => self.linear(name, results[x], width, normalized),
+                Operation::Residual { x, skip, scale } => {
                     let sum = self.graph.add(results[x], results[skip]);
                     let scale = self.graph.filled(rows, width, f64::from(scale));
                     self.graph.multiply(sum, scale)
                 }
-                Layer::Lstm { x } => self.lstm(name, results[x], width),
+                Operation::Lstm { x } => self.lstm(name, results[x], width),
             });
         }
         results[results.len() - 1]
@@ -123,7 +129,8 @@ impl Builder<'_> {
         let graph = &mut self.graph;
         let mut y = graph.product(x, matrix);
         if let Some(gains) = gains {
-            let (ones, squares) = (graph.filled(1, matrix.columns, 1.0), graph.multiply(matrix, matrix));
+            let ones = graph.filled(1, matrix.columns, 1.0);
+            let squares = graph.multiply(matrix, matrix);
             let squared_norms = graph.product(ones, squares);
             let inverse_norms = graph.map(squared_norms, |x| x.powf(-0.5), |x| -0.5 * x.powf(-1.5));
             let scales = graph.multiply(gains, inverse_norms);
@@ -134,19 +141,22 @@ impl Builder<'_> {
         graph.add(y, biases)
     }
 
-    fn gate(&mut self, gate: Gate, preactivations: Var, width: usize) -> Var {
+    fn gate(&mut self, formula: Formula, preactivations: Var, width: usize) -> Var {
         let value = self.graph.part(preactivations, 0, width);
-        let value = match gate {
-            Gate::Gtu | Gate::Tanh => self.tanh(value),
-            Gate::Relu => self.graph.map(value, |x| x.max(0.0), |x| f64::from(x > 0.0)),
-            _ => value,
-        };
-        if preactivations.columns == width {
-            return value;
-        }
+        let value = self.apply(formula.value, value);
+        let Some(curve) = formula.factor else { return value };
         let factor = self.graph.part(preactivations, 1, width);
-        let factor = if gate == Gate::Bilinear { factor } else { self.sigmoid(factor) };
+        let factor = self.apply(curve, factor);
         self.graph.multiply(value, factor)
+    }
+
+    fn apply(&mut self, curve: Curve, x: Var) -> Var {
+        match curve {
+            Curve::Identity => x,
+            Curve::Sigmoid => self.sigmoid(x),
+            Curve::Tanh => self.tanh(x),
+            Curve::Relu => self.graph.map(x, |x| x.max(0.0), |x| f64::from(x > 0.0)),
+        }
     }
 
     fn lstm(&mut self, name: &str, x: Var, width: usize) -> Var {
@@ -157,17 +167,24 @@ impl Builder<'_> {
         let from_inputs = self.affine(x, input_matrix, None, input_biases);
 
         let zeros = self.graph.filled(1, width, 0.0);
-        let (mut hidden, mut cell, mut outputs) = (zeros, zeros, Vec::new());
+        let mut hidden = zeros;
+        let mut cell = zeros;
+        let mut outputs = Vec::new();
         for row in 0..x.rows {
             if self.offsets[row] == 0 {
-                (hidden, cell) = (zeros, zeros);
+                hidden = zeros;
+                cell = zeros;
             }
             let from_input = self.graph.select_rows(from_inputs, &[row]);
             let from_hidden = self.affine(hidden, recurrent_matrix, None, recurrent_biases);
             let gates = self.graph.add(from_input, from_hidden);
             let [i, f, g, o] = [0, 1, 2, 3].map(|part| self.graph.part(gates, part, width));
-            let (i, f, g, o) = (self.sigmoid(i), self.sigmoid(f), self.tanh(g), self.sigmoid(o));
-            let (kept, added) = (self.graph.multiply(f, cell), self.graph.multiply(i, g));
+            let i = self.sigmoid(i);
+            let f = self.sigmoid(f);
+            let g = self.tanh(g);
+            let o = self.sigmoid(o);
+            let kept = self.graph.multiply(f, cell);
+            let added = self.graph.multiply(i, g);
             cell = self.graph.add(kept, added);
             let squashed = self.tanh(cell);
             hidden = self.graph.multiply(o, squashed);
@@ -177,18 +194,23 @@ impl Builder<'_> {
     }
 
     fn softmax(&mut self, design: &Design, x: Var, targets: &[usize]) -> Var {
-        let Output::Adaptive(cutoffs) = &design.output else {
-            let logits = match design.output {
-                Output::Tied(embedding) => self.linear(&design.name(embedding), x, design.vocab_size, false),
-                _ => self.linear("output", x, design.vocab_size, design.weight_norm),
-            };
-            return self.choose(logits, targets);
+        let logits = match &design.output {
+            Output::Full => self.linear("output", x, design.vocab_size, design.weight_norm),
+            Output::Tied(embedding) => self.linear(&design.name(*embedding), x, design.vocab_size, false),
+            Output::Adaptive(cutoffs) => return self.adaptive_softmax(design, cutoffs, x, targets),
         };
+        self.choose(logits, targets)
+    }
+
+    fn adaptive_softmax(&mut self, design: &Design, cutoffs: &[usize], x: Var, targets: &[usize]) -> Var {
         let head = self.parameter("output", "head.weight", &[cutoffs[0] + cutoffs.len(), x.columns]);
         let logits = self.graph.product(x, head);
-        let class =
-            |&word: &usize| cutoffs.iter().rposition(|&first| first <= word).map_or(word, |tail| cutoffs[0] + tail);
-        let mut logprobs = self.choose(logits, &targets.iter().map(class).collect::<Vec<_>>());
+        let class = |&word: &usize| match cutoffs.iter().rposition(|&first| first <= word) {
+            Some(tail) => cutoffs[0] + tail,
+            None => word,
+        };
+        let classes: Vec<usize> = targets.iter().map(class).collect();
+        let mut logprobs = self.choose(logits, &classes);
 
         for (tail, ids) in design.clusters().into_iter().skip(1).enumerate() {
             let width = x.columns / 4usize.pow(tail as u32 + 1);
@@ -198,7 +220,9 @@ impl Builder<'_> {
             let members = self.graph.select_rows(x, &rows);
             let narrowed = self.graph.product(members, projection);
             let logits = self.graph.product(narrowed, words);
-            let within = self.choose(logits, &rows.iter().map(|&row| targets[row] - ids.start).collect::<Vec<_>>());
+            let entries: Vec<usize> = rows.iter().map(|&row| targets[row] - ids.start).collect();
+            let within = self.choose(logits, &entries);
+            // Rows whose target is not in this tail get zero from it.
             let within = self.graph.gather(within, (x.rows, 1), |row, _| Some((rows.binary_search(&row).ok()?, 0)));
             logprobs = self.graph.add(logprobs, within);
         }

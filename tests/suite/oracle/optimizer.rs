@@ -18,7 +18,8 @@ impl Optimizer {
         let [lr, m, clip, decay] = [step.lr, step.momentum, step.clip, step.weight_decay].map(f64::from);
         let norm = gradients.values().flat_map(|values| &values.data).map(|g| g * g).sum::<f64>().sqrt();
         let scale = if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 };
-        let ratio = lr / self.previous_lr.replace(lr).unwrap_or(lr);
+        let ratio = lr / self.previous_lr.unwrap_or(lr);
+        self.previous_lr = Some(lr);
         for (name, values) in parameters {
             let velocity = self.velocities.entry(name.clone()).or_insert_with(|| vec![0.0; values.data.len()]);
             for ((p, u), g) in values.data.iter_mut().zip(velocity).zip(&gradients[name].data) {

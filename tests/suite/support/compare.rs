@@ -6,13 +6,13 @@ use super::{Tensors, Values};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tolerance {
-    /// Of one log-probability, absolute.
+    /// The absolute error of one log-probability.
     pub logprob: f64,
-    /// Of a tensor: the norm of the difference over the norm of what is expected.
+    /// The error of a tensor: the norm of the difference over the norm of what is expected.
     pub gradient: f64,
-    /// Relative.
+    /// The relative error of the loss.
     pub loss: f64,
-    /// Relative.
+    /// The relative error of the gradient's norm.
     pub grad_norm: f64,
 }
 
@@ -31,7 +31,10 @@ pub fn assert_logprobs(what: &str, actual: &[f64], expected: &[f64], tolerance: 
     let is_close = |index: &usize| (actual[*index] - expected[*index]).abs() <= tolerance;
     let wrong: Vec<usize> = (0..actual.len()).filter(|index| !is_close(index)).collect();
     if let (Some(&first), Some(last)) = (wrong.first(), wrong.last()) {
-        let (count, total, actual, expected) = (wrong.len(), actual.len(), actual[first], expected[first]);
+        let count = wrong.len();
+        let total = actual.len();
+        let actual = actual[first];
+        let expected = expected[first];
         panic!(
             "{what}: {count} of {total} scores are off, from {first} to {last}; the first is {actual}, not {expected}"
         );
@@ -74,12 +77,14 @@ pub fn difference(actual: &Values, expected: &Values, tolerance: f64) -> Option<
         return Some(format!("the shape is {:?}", actual.shape));
     }
     let width = expected.shape[expected.shape.len() - 1];
-    let (height, tiles_across) = (expected.data.len() / width, width.div_ceil(TILE));
+    let height = expected.data.len() / width;
+    let tiles_across = width.div_ceil(TILE);
     let mut whole = Squares::default();
     let [mut rows, mut columns, mut tiles] =
         [height, width, height.div_ceil(TILE) * tiles_across].map(|count| vec![Squares::default(); count]);
     for (index, (actual, expected)) in actual.data.iter().zip(&expected.data).enumerate() {
-        let (row, column) = (index / width, index % width);
+        let row = index / width;
+        let column = index % width;
         let tile = row / TILE * tiles_across + column / TILE;
         for squares in [&mut whole, &mut rows[row], &mut columns[column], &mut tiles[tile]] {
             squares.count += 1;
@@ -90,16 +95,22 @@ pub fn difference(actual: &Values, expected: &Values, tolerance: f64) -> Option<
 
     let is_wrong = |piece: &Squares| {
         // A piece may be near zero by cancellation, and the more likely the fewer elements it has.
-        let floor =
-            if piece.count < 16 { 1.0 } else { 0.01 } * whole.expected * piece.count as f64 / whole.count as f64;
+        let floor_share = if piece.count < 16 { 1.0 } else { 0.01 };
+        let floor = floor_share * whole.expected * piece.count as f64 / whole.count as f64;
         let is_close = piece.error.sqrt() <= PIECE_SLACK * tolerance * piece.expected.max(floor).sqrt();
         !is_close
     };
     let wrong = |pieces: &[Squares]| (0..pieces.len()).filter(|&index| is_wrong(&pieces[index])).collect::<Vec<_>>();
     let pieces = BTreeMap::from([("rows", wrong(&rows)), ("columns", wrong(&columns)), ("tiles", wrong(&tiles))]);
-    let places: String = (pieces.iter().filter(|(_, wrong)| !wrong.is_empty()))
-        .map(|(kind, wrong)| format!("; {} wrong {kind} in {}..={}", wrong.len(), wrong[0], wrong[wrong.len() - 1]))
-        .collect();
-    let is_close = whole.error.sqrt() <= tolerance * whole.expected.sqrt() && places.is_empty();
-    (!is_close).then(|| format!("off by {:.2e} (limit {tolerance:.0e}){places}", (whole.error / whole.expected).sqrt()))
+    let mut places = String::new();
+    for (kind, wrong) in pieces {
+        if let (Some(first), Some(last)) = (wrong.first(), wrong.last()) {
+            places += &format!("; {} wrong {kind} in {first}..={last}", wrong.len());
+        }
+    }
+    if whole.error.sqrt() <= tolerance * whole.expected.sqrt() && places.is_empty() {
+        return None;
+    }
+    let error = (whole.error / whole.expected).sqrt();
+    Some(format!("off by {error:.2e} (limit {tolerance:.0e}){places}"))
 }

@@ -6,11 +6,11 @@ use gcnn::{Gate, Network, Tape, Tensor};
 
 pub const GATES: [Gate; 6] = [Gate::Glu, Gate::Gtu, Gate::Bilinear, Gate::Relu, Gate::Tanh, Gate::Linear];
 
-/// The index of a layer, standing for its result.
+/// The index of an operation, standing for its result.
 pub type Node = usize;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Layer {
+pub enum Operation {
     Embed,
     Dropout { x: Node },
     Conv { x: Node, taps: usize, gate: Gate, normalized: bool },
@@ -19,7 +19,7 @@ pub enum Layer {
     Lstm { x: Node },
 }
 
-/// The softmax over the last layer.
+/// The softmax over the last result.
 #[derive(Clone, Debug)]
 pub enum Output {
     Full,
@@ -31,18 +31,18 @@ pub enum Output {
 #[derive(Clone, Debug)]
 pub struct Design {
     pub vocab_size: usize,
-    pub layers: Vec<Layer>,
+    pub operations: Vec<Operation>,
     pub widths: Vec<usize>,
     pub output: Output,
-    /// Applies to the layers added from now on; its last value applies to a full softmax.
+    /// This applies to the operations added from now on. Its last value applies to a full softmax.
     pub weight_norm: bool,
 }
 
 impl Design {
-    /// A model with no layers yet. Without `cutoffs` its softmax is full.
+    /// A model with no operations yet. Without `cutoffs` its softmax is full.
     pub fn new(vocab_size: usize, cutoffs: &[usize]) -> Design {
         let output = if cutoffs.is_empty() { Output::Full } else { Output::Adaptive(cutoffs.to_vec()) };
-        Design { vocab_size, layers: Vec::new(), widths: Vec::new(), output, weight_norm: true }
+        Design { vocab_size, operations: Vec::new(), widths: Vec::new(), output, weight_norm: true }
     }
 
     /// A small model of the paper's kind: a residual layer, a projection and two tails.
@@ -76,54 +76,57 @@ impl Design {
     }
 
     pub fn embed(&mut self, width: usize) -> Node {
-        self.add(Layer::Embed, width)
+        self.add(Operation::Embed, width)
     }
 
     pub fn dropout(&mut self, x: Node) -> Node {
-        self.add(Layer::Dropout { x }, self.widths[x])
+        self.add(Operation::Dropout { x }, self.widths[x])
     }
 
     pub fn conv(&mut self, x: Node, width: usize, taps: usize, gate: Gate) -> Node {
-        self.add(Layer::Conv { x, taps, gate, normalized: self.weight_norm }, width)
+        self.add(Operation::Conv { x, taps, gate, normalized: self.weight_norm }, width)
     }
 
     pub fn linear(&mut self, x: Node, width: usize) -> Node {
-        self.add(Layer::Linear { x, normalized: self.weight_norm }, width)
+        self.add(Operation::Linear { x, normalized: self.weight_norm }, width)
     }
 
     pub fn residual(&mut self, x: Node, skip: Node, scale: f32) -> Node {
-        self.add(Layer::Residual { x, skip, scale }, self.widths[x])
+        self.add(Operation::Residual { x, skip, scale }, self.widths[x])
     }
 
     pub fn lstm(&mut self, x: Node, width: usize) -> Node {
-        self.add(Layer::Lstm { x }, width)
+        self.add(Operation::Lstm { x }, width)
     }
 
     /// Convolutions of `(width, taps)`, each after a dropout, with a residual around them all.
     pub fn block(&mut self, input: Node, layers: &[(usize, usize)], gate: Gate) -> Node {
         let (width, _) = layers[layers.len() - 1];
         let skip = if width == self.widths[input] { input } else { self.linear(input, width) };
-        let result = layers.iter().fold(input, |x, &(width, taps)| {
-            let dropped = self.dropout(x);
-            self.conv(dropped, width, taps, gate)
-        });
-        self.residual(result, skip, FRAC_1_SQRT_2)
+        let mut x = input;
+        for &(width, taps) in layers {
+            x = self.dropout(x);
+            x = self.conv(x, width, taps, gate);
+        }
+        self.residual(x, skip, FRAC_1_SQRT_2)
     }
 
     /// A ReLU layer whose operands are exact in bf16. Otherwise rounding moves a few pre-activations across the kink,
     /// and each of those changes a term of the gradient by all of its size.
     pub fn exact_relu(&mut self, inputs: usize, width: usize, taps: usize) -> Node {
         let x = self.embed(inputs);
-        self.add(Layer::Conv { x, taps, gate: Gate::Relu, normalized: false }, width)
+        self.add(Operation::Conv { x, taps, gate: Gate::Relu, normalized: false }, width)
     }
 
-    /// What the names of a layer's parameters start with.
+    /// What the names of an operation's parameters start with.
     pub fn name(&self, node: Node) -> String {
-        let kind = match self.layers[node] {
-            Layer::Embed => "embedding",
-            Layer::Lstm { .. } => "lstm",
-            Layer::Linear { .. } => "linear",
-            _ => "conv",
+        let kind = match self.operations[node] {
+            Operation::Embed => "embedding",
+            Operation::Lstm { .. } => "lstm",
+            Operation::Linear { .. } => "linear",
+            Operation::Conv { .. } => "conv",
+            Operation::Dropout { .. } => "dropout",
+            Operation::Residual { .. } => "residual",
         };
         format!("{kind}{node}")
     }
@@ -134,25 +137,30 @@ impl Design {
             Output::Full | Output::Tied(_) => &[][..],
             Output::Adaptive(cutoffs) => cutoffs,
         };
-        [&[0], cutoffs, &[self.vocab_size]].concat().windows(2).map(|pair| pair[0]..pair[1]).collect()
+        let bounds = [&[0], cutoffs, &[self.vocab_size]].concat();
+        bounds.windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
 
     pub fn network(&self) -> gcnn::Result<Network> {
         let mut tape = Tape::new(self.vocab_size)?;
         let mut results: Vec<Tensor> = Vec::new();
-        for (node, (&layer, &width)) in self.layers.iter().zip(&self.widths).enumerate() {
+        for (node, (&operation, &width)) in self.operations.iter().zip(&self.widths).enumerate() {
             let name = &self.name(node);
-            if let Layer::Conv { normalized, .. } | Layer::Linear { normalized, .. } = layer {
-                tape.set_weight_norm(normalized);
-            }
-            results.push(match layer {
-                Layer::Embed => tape.embed(name, width),
-                Layer::Dropout { x } => tape.dropout(results[x]),
-                Layer::Conv { x, taps, gate, .. } => tape.conv(name, results[x], width, taps, gate),
-                Layer::Linear { x, .. } => tape.linear(name, results[x], width),
-                Layer::Residual { x, skip, scale } => tape.residual(results[x], results[skip], scale),
-                Layer::Lstm { x } => tape.lstm(name, results[x], width),
-            }?);
+            let result = match operation {
+                Operation::Embed => tape.embed(name, width),
+                Operation::Dropout { x } => tape.dropout(results[x]),
+                Operation::Conv { x, taps, gate, normalized } => {
+                    tape.set_weight_norm(normalized);
+                    tape.conv(name, results[x], width, taps, gate)
+                }
+                Operation::Linear { x, normalized } => {
+                    tape.set_weight_norm(normalized);
+                    tape.linear(name, results[x], width)
+                }
+                Operation::Residual { x, skip, scale } => tape.residual(results[x], results[skip], scale),
+                Operation::Lstm { x } => tape.lstm(name, results[x], width),
+            };
+            results.push(result?);
         }
         let last = results[results.len() - 1];
         tape.set_weight_norm(self.weight_norm);
@@ -163,9 +171,9 @@ impl Design {
         }
     }
 
-    fn add(&mut self, layer: Layer, width: usize) -> Node {
-        self.layers.push(layer);
+    fn add(&mut self, operation: Operation, width: usize) -> Node {
+        self.operations.push(operation);
         self.widths.push(width);
-        self.layers.len() - 1
+        self.operations.len() - 1
     }
 }

@@ -9,7 +9,7 @@ mod specimen;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-pub use design::{Design, GATES, Layer, Node, Output};
+pub use design::{Design, GATES, Node, Operation, Output};
 pub use platform::{Platform, Setup};
 pub use random::{Random, Sequence, batch};
 pub use specimen::{Specimen, parameter_bits, read_gradients, read_parameters, write_parameters};
@@ -41,7 +41,10 @@ pub fn shared_folder() -> PathBuf {
 }
 
 fn folder(variable: &str, default: &str) -> PathBuf {
-    std::env::var_os(variable).map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join(default), PathBuf::from)
+    match std::env::var_os(variable) {
+        Some(path) => path.into(),
+        None => Path::new(env!("CARGO_MANIFEST_DIR")).join(default),
+    }
 }
 
 pub fn widen(values: &[f32]) -> Vec<f64> {
@@ -55,6 +58,7 @@ pub fn bits(values: &[f32]) -> Vec<u32> {
 /// The default step, with dropout at `rate`.
 pub fn step_with_dropout(rate: f32) -> gcnn::Step {
     let mut step = gcnn::Step::default();
-    (step.dropout, step.seed) = (rate, 0x5eed_0123_4567);
+    step.dropout = rate;
+    step.seed = 0x5eed_0123_4567;
     step
 }

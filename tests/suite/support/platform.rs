@@ -9,7 +9,7 @@ use super::compare::Tolerance;
 
 /// A device with one family of kernels.
 pub struct Platform {
-    /// Leaves the choice of kernels to the backend.
+    /// This setup leaves the choice of kernels to the backend.
     pub automatic: Setup,
     /// Each forces one variant, at one of the precisions that the device has.
     pub variants: Vec<Setup>,
@@ -22,7 +22,8 @@ pub struct Setup(pub Options);
 impl Platform {
     pub fn open(device: Device, kernels: Kernels) -> gcnn::Result<Platform> {
         let mut options = Options::default();
-        (options.device, options.kernels) = (device, kernels);
+        options.device = device;
+        options.kernels = kernels;
         options.precision = if device == Device::Cpu { Precision::F32 } else { Precision::Bf16 };
         let names = Engine::new(Design::typical().network()?, &options)?.variants();
         assert!(!names.is_empty(), "{device} lists no variants");
@@ -63,8 +64,15 @@ impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Options { variant, precision, fuse_blocks, branches, threads, .. } = &self.0;
         write!(f, "{} in {precision:?}", variant.as_deref().unwrap_or("automatic kernels"))?;
-        fuse_blocks.map_or(Ok(()), |fused| write!(f, ", fuse_blocks = {fused}"))?;
-        branches.map_or(Ok(()), |forks| write!(f, ", branches = {forks}"))?;
-        threads.map_or(Ok(()), |threads| write!(f, ", {threads} threads"))
+        if let Some(fused) = fuse_blocks {
+            write!(f, ", fuse_blocks = {fused}")?;
+        }
+        if let Some(forks) = branches {
+            write!(f, ", branches = {forks}")?;
+        }
+        if let Some(threads) = threads {
+            write!(f, ", {threads} threads")?;
+        }
+        Ok(())
     }
 }

@@ -19,7 +19,9 @@ pub struct Sequence {
 
 pub fn batch(sequences: &[Sequence]) -> Batch {
     let mut batch = Batch::new();
-    sequences.iter().for_each(|sequence| batch.push(&sequence.inputs, &sequence.targets).unwrap());
+    for sequence in sequences {
+        batch.push(&sequence.inputs, &sequence.targets).unwrap();
+    }
     batch
 }
 
@@ -38,7 +40,9 @@ impl Random {
     }
 
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
-        (1..items.len()).rev().for_each(|last| items.swap(last, self.pick(0..last + 1)));
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.pick(0..last + 1));
+        }
     }
 
     pub fn tokens(&mut self, count: usize, ids: Range<usize>) -> Vec<u32> {
@@ -56,7 +60,10 @@ impl Random {
     pub fn parameters(&mut self, network: &Network) -> Tensors {
         let draw = |(name, shape): (String, Vec<usize>)| {
             let fan_in = if shape.len() == 3 { shape[0] * shape[1] } else { shape[shape.len() - 1] };
-            let with_norm = |norm: f64| (-norm * (3.0 / fan_in as f64).sqrt(), norm * (3.0 / fan_in as f64).sqrt());
+            let with_norm = |norm: f64| {
+                let bound = norm * (3.0 / fan_in as f64).sqrt();
+                (-bound, bound)
+            };
             let (low, high) = match name.rsplit('.').next().unwrap() {
                 _ if name.contains("embed") => (-1.5, 1.5),
                 "bias" | "bias_ih" | "bias_hh" => (-0.5, 0.5),
@@ -65,7 +72,10 @@ impl Random {
                 "weight_ih" | "weight_hh" => with_norm(1.5),
                 _ => with_norm(1.2),
             };
-            let exact = |_| f64::from(f32::from_bits((self.between(low, high) as f32).to_bits() & 0xffff_0000));
+            let exact = |_| {
+                let bits = (self.between(low, high) as f32).to_bits();
+                f64::from(f32::from_bits(bits & 0xffff_0000))
+            };
             let data = (0..shape.iter().product()).map(exact).collect();
             (name, Values { shape, data })
         };

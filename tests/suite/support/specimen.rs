@@ -26,7 +26,8 @@ impl Specimen {
     /// How many of the kernels that score `sequences`, or learn from them, have `part` in their names.
     pub fn count_kernels(&self, setup: &Setup, sequences: &[Sequence], learns: bool, part: &str) -> usize {
         let mut engine = Engine::new(self.design.network().unwrap(), &setup.0).unwrap();
-        let kernels = engine.kernels(&batch(sequences), learns.then(|| step_with_dropout(0.1)).as_ref()).unwrap();
+        let step = learns.then(|| step_with_dropout(0.1));
+        let kernels = engine.kernels(&batch(sequences), step.as_ref()).unwrap();
         kernels.iter().filter(|kernel| kernel.contains(part)).count()
     }
 
@@ -58,12 +59,16 @@ impl Specimen {
         let expect = |sequences: &Vec<Sequence>| (self.logprobs(sequences), self.gradients(sequences, &step, 0).1);
         let expected: Vec<_> = batches.iter().map(expect).collect();
         for setup in setups {
-            if let Some(tile) = setup.0.variant.as_ref().filter(|_| setup.0.device != Device::Cpu) {
+            if setup.0.device != Device::Cpu
+                && let Some(tile) = &setup.0.variant
+            {
                 assert!(self.count_kernels(setup, &batches[0], true, tile) > 0, "{setup} is not used");
             }
-            let (mut engine, tolerance) = (self.engine(setup), setup.tolerance());
+            let mut engine = self.engine(setup);
+            let tolerance = setup.tolerance();
             for (index, (sequences, (logprobs, gradients))) in batches.iter().zip(&expected).enumerate() {
-                let (what, batch) = (format!("{setup}, batch {index}"), batch(sequences));
+                let what = format!("{setup}, batch {index}");
+                let batch = batch(sequences);
                 assert_logprobs(&what, &widen(&engine.score(&batch).expect(&what)), logprobs, tolerance.logprob);
                 let actual = read_gradients(&mut engine, &batch, &step);
                 assert_tensors(&format!("{what}, gradients"), &actual, gradients, tolerance.gradient);
@@ -76,7 +81,8 @@ impl Specimen {
         let sequences = self.sequences(lengths);
         let expected = self.logprobs(&sequences);
         for setup in setups {
-            let (what, tolerance) = (setup.to_string(), setup.tolerance());
+            let what = setup.to_string();
+            let tolerance = setup.tolerance();
             let actual = self.engine(setup).score(&batch(&sequences)).expect(&what);
             assert_logprobs(&what, &widen(&actual), &expected, tolerance.logprob);
         }
