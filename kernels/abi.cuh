@@ -13,12 +13,13 @@ struct Geometry {
     int shared_bytes;
 };
 
-// Row-major. `columns` is the true width rounded up to 32, and the padding holds zeros. Whatever lies outside
+// A row-major matrix. `columns` is the true width rounded up to 32, and the padding holds zeros. Whatever lies outside
 // rows × columns reads as zero.
 struct Matrix {
     bf16* data;
     int rows;
     int columns;
+    // The distance between rows, in elements.
     int pitch;
 };
 
@@ -70,9 +71,9 @@ struct Gemm {
     Matrix a;
     Matrix b;
     const Span* tokens;
-    // One per column of the result. The accumulators start from it, and a whole tile of it can always be read.
+    // One bias per column of the result. The accumulators start from it, and a whole tile of it can always be read.
     const float* bias;
-    // The result's width; per tap in a weight gradient.
+    // The result's width or, in a weight gradient, that of one tap.
     int columns;
     int taps;
     // The distance between taps in a row of packed weights.
@@ -121,7 +122,7 @@ struct ActivateArgs {
     float scale;
     Matrix plain;
     Matrix dropped;
-    // In lane order; see core/fragment.cuh.
+    // These are in lane order; see core/fragment.cuh.
     Matrix preactivations;
 };
 
@@ -133,7 +134,7 @@ struct BackpropArgs {
     // is -1), and it goes through the dropout mask too.
     const int* addend_rows;
     float scale;
-    // In lane order; see core/fragment.cuh.
+    // These are in lane order; see core/fragment.cuh.
     Matrix preactivations;
     Matrix sum;
     Matrix preactivation_gradient;
@@ -163,7 +164,7 @@ struct LogitsArgs {
 
 struct LstmForwardArgs {
     const LstmStep* step;
-    // Holds the input's share. Training completes it in place.
+    // It holds the input's share. Training completes it in place.
     Matrix preactivations;
     // [sequence][channel], updated in place.
     float* cells;
@@ -176,7 +177,7 @@ struct LstmForwardArgs {
 
 struct LstmBackwardArgs {
     const LstmStep* step;
-    // Replaced by their gradient.
+    // The kernel replaces them by their gradient.
     Matrix preactivations;
     const float* previous_cells;
     // [sequence][channel], updated in place.
@@ -223,7 +224,7 @@ struct ClusterScores {
     const Cluster* cluster;
     const int* targets;
     float2* parts;
-    // Null for a narrow tail, whose target logits are taken from `hidden` and `words`.
+    // It is null for a narrow tail, whose target logits are taken from `hidden` and `words`.
     float* target_logits;
     float* log_sums;
     Matrix hidden;
@@ -245,7 +246,7 @@ struct LogitGradientArgs {
     ClusterScores scores;
     const Settings* settings;
     int part_columns;
-    // Replaced by the logits' gradient.
+    // The kernel replaces them by the logits' gradient.
     Matrix exponentials;
 };
 

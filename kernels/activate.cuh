@@ -34,13 +34,16 @@ struct Activate {
     static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store& store,
                               const AnyMasks& masks) {
         constexpr int FRAGMENTS = Tiles / 4 / PARTS;
-        const int first_column = strip.column / PARTS, column_end = strip.column_end / PARTS;
+        const int first_column = strip.column / PARTS;
+        const int column_end = strip.column_end / PARTS;
         const RowPair rows = rows_of(strip);
 
+        // The skip is fetched one fragment ahead, so that its latency hides behind the gate.
         Fetched next_skip = args.skip.data ? fetch(args.skip, rows, first_column) : Fetched{};
 #pragma unroll
         for (int index = 0; index < FRAGMENTS; index++) {
-            const int column = first_column + index * FRAGMENT_COLUMNS, next_column = column + FRAGMENT_COLUMNS;
+            const int column = first_column + index * FRAGMENT_COLUMNS;
+            const int next_column = column + FRAGMENT_COLUMNS;
             if (column >= column_end) break;
             const Fetched fetched_skip = next_skip;
             if (args.skip.data && index + 1 < FRAGMENTS && next_column < column_end) {
@@ -50,7 +53,8 @@ struct Activate {
             if (args.preactivations.data) {
                 unroll<PARTS>([&](int part) {
                     const Packed z = pack(take_fragment(acc, PARTS * index + part));
-                    ::store<Order::Lanes>(args.preactivations, rows, PARTS * column + part * FRAGMENT_COLUMNS, z);
+                    const int z_column = PARTS * column + part * FRAGMENT_COLUMNS;
+                    ::store<Order::Lanes>(args.preactivations, rows, z_column, z);
                 });
             }
             Fragment y = take_fragment(acc, PARTS * index);

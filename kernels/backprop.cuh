@@ -36,10 +36,13 @@ struct Backprop {
                               const AnyMasks& masks) {
         constexpr int FRAGMENTS = Tiles / 4;
         const int parts = 1 + args.gate.paired;
-        const RowPair rows = rows_of(strip), addend_rows = args.addend_rows ? look_up(args.addend_rows, rows) : rows;
+        const RowPair rows = rows_of(strip);
+        const RowPair addend_rows = args.addend_rows ? look_up(args.addend_rows, rows) : rows;
 
         // Each input is fetched for the next fragment as soon as this one's has been unpacked.
-        Fetched addend = {}, value = {}, gate = {};
+        Fetched addend = {};
+        Fetched value = {};
+        Fetched gate = {};
         auto fetch_addend = [&](int column) { addend = fetch(args.addend, addend_rows, column); };
         auto fetch_preactivations = [&](int column) {
             value = fetch(args.preactivations, rows, parts * column);
@@ -50,17 +53,23 @@ struct Backprop {
 
 #pragma unroll
         for (int index = 0; index < FRAGMENTS; index++) {
-            const int column = strip.column + index * FRAGMENT_COLUMNS, next_column = column + FRAGMENT_COLUMNS;
+            const int column = strip.column + index * FRAGMENT_COLUMNS;
+            const int next_column = column + FRAGMENT_COLUMNS;
             if (column >= strip.column_end) break;
             const bool has_next = index + 1 < FRAGMENTS && next_column < strip.column_end;
 
-            Fragment g = take_fragment(acc, index), share = {};
+            Fragment g = take_fragment(acc, index);
+            Fragment share = {};
             if (args.addend.data) {
                 share = unpack(addend);
                 if (has_next) fetch_addend(next_column);
             }
             if (args.addend_rows) {
-                each_value([&](int half, int i) { g.at[half][i] += share.at[half][i], share.at[half][i] = 0; });
+                // The tails' share belongs to the same product, so it goes through the dropout mask too.
+                each_value([&](int half, int i) {
+                    g.at[half][i] += share.at[half][i];
+                    share.at[half][i] = 0;
+                });
             }
             masks.drop_out(g, index);
             each_value([&](int half, int i) { g.at[half][i] = (g.at[half][i] + share.at[half][i]) * args.scale; });

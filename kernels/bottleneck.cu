@@ -16,25 +16,32 @@
 using namespace sm90;
 
 // A stage is 128 rows of the input or of a layer's weights, 64 deep. 128 rows of weights make 64 gated channels.
-constexpr int ROWS = 128, STAGE_BOXES = ROWS / BOX, STAGE_BYTES = STAGE_BOXES * BOX_BYTES;
-constexpr int PASS_COLUMNS = 128, PASS_TILES = PASS_COLUMNS / 8, PASS_CHANNELS = PASS_COLUMNS / 2;
+constexpr int ROWS = 128;
+constexpr int STAGE_BOXES = ROWS / BOX;
+constexpr int STAGE_BYTES = STAGE_BOXES * BOX_BYTES;
+constexpr int PASS_COLUMNS = 128;
+constexpr int PASS_TILES = PASS_COLUMNS / 8;
+constexpr int PASS_CHANNELS = PASS_COLUMNS / 2;
 // The narrow layer makes two passes at once, to halve how often the input is read.
 constexpr int NARROW_PASSES = 2;
 
 template <int Inner>
 struct Bottleneck {
-    static constexpr int INNER_BOXES = Inner / BOX, INNER_PASSES = Inner / PASS_CHANNELS;
+    static constexpr int INNER_BOXES = Inner / BOX;
+    static constexpr int INNER_PASSES = Inner / PASS_CHANNELS;
 
     using Narrowed = SharedTile<ROWS, Inner>;
     using Stages = Ring<(224 * 1024 - Narrowed::BYTES) / STAGE_BYTES, STAGE_BYTES>;
-    static constexpr int NARROWED_AT = Stages::DATA_BYTES, ZEROS_AT = NARROWED_AT + Narrowed::BYTES,
-                         ZEROS_BYTES = Inner * sizeof(bf16);
+    static constexpr int NARROWED_AT = Stages::DATA_BYTES;
+    static constexpr int ZEROS_AT = NARROWED_AT + Narrowed::BYTES;
+    static constexpr int ZEROS_BYTES = Inner * sizeof(bf16);
     static constexpr int BARRIERS_AT = ZEROS_AT + ZEROS_BYTES;
     static constexpr int TURNS_AT = BARRIERS_AT + Stages::BARRIER_BYTES;
     static constexpr int SHARED_BYTES = BOX_ALIGNMENT + TURNS_AT + Turns::BYTES;
     static_assert(SHARED_BYTES <= MAX_SHARED_BYTES);
 
     using Pass = float[1][PASS_TILES][4];
+    // The A operand of the widening layer: [slice of 16 channels][register].
     using Operand = uint32_t[Inner / 16][4];
 
     const BottleneckArgs& args;
@@ -46,16 +53,22 @@ struct Bottleneck {
 
     static DEVICE void run(const BottleneckArgs& args, const BottleneckMaps& maps) {
         const uint32_t shared = aligned_shared_base();
-        const int warp = warp_index() - WARPGROUP_WARPS, consumer = warp < 0 ? -1 : warp / WARPGROUP_WARPS;
+        const int warp = warp_index() - WARPGROUP_WARPS;
+        const int consumer = warp < 0 ? -1 : warp / WARPGROUP_WARPS;
         Bottleneck block{args, {shared, shared + BARRIERS_AT}, {shared + NARROWED_AT}, consumer, warp * STRIP_ROWS};
         Turns turns(shared + TURNS_AT, consumer);
-        if (threadIdx.x == 0) block.ring.init(CONSUMERS * WARPGROUP_WARPS), turns.init();
+        if (threadIdx.x == 0) {
+            block.ring.init(CONSUMERS * WARPGROUP_WARPS);
+            turns.init();
+        }
         if (threadIdx.x < ZEROS_BYTES / 4) store_shared(shared + ZEROS_AT + 4 * threadIdx.x, 0);
         fence_async_proxy();
         __syncthreads();
         wait_for_previous_kernel();
 
-        const int halo = args.taps - 1, stride = ROWS - halo, row_end = args.tokens->count;
+        const int halo = args.taps - 1;
+        const int stride = ROWS - halo;
+        const int row_end = args.tokens->count;
         if (consumer < 0) {
             become_producer();
             if (threadIdx.x != 0) return;
@@ -120,10 +133,11 @@ struct Bottleneck {
                 unroll<1 + NARROW_PASSES>([&](int i) { stages[i] = ring.receive(); });
                 wgmma_fence();
                 unroll<BOX_SLICES * NARROW_PASSES>([&](int i) {
-                    const int slice = i / NARROW_PASSES, pass = i % NARROW_PASSES;
-                    wgmma<PASS_COLUMNS, false, false>(acc[pass][0],
-                                                      descriptor<false>(stages[0].data + consumer * BOX_BYTES, slice),
-                                                      descriptor<false>(stages[1 + pass].data, slice));
+                    const int slice = i / NARROW_PASSES;
+                    const int pass = i % NARROW_PASSES;
+                    const uint64_t input = descriptor<false>(stages[0].data + consumer * BOX_BYTES, slice);
+                    const uint64_t weights = descriptor<false>(stages[1 + pass].data, slice);
+                    wgmma<PASS_COLUMNS, false, false>(acc[pass][0], input, weights);
                 });
                 wgmma_commit();
                 wgmma_wait<1>();
@@ -136,10 +150,13 @@ struct Bottleneck {
 
             if (column == 0) sync_consumers();  // The previous tile's taps have all been read.
             unroll<NARROW_PASSES * 2>([&](int index) {
-                const Packed y = pack(gated(args.narrow_gate, acc[index / 2], index % 2));
-                const int chunk = (column / 2 + index * FRAGMENT_COLUMNS) / 8 + lane_index() / 8;
+                const int pass = index / 2;
+                const Packed y = pack(gated(args.narrow_gate, acc[pass], index % 2));
+                const int channel = column / 2 + index * FRAGMENT_COLUMNS;
+                const int chunk = channel / 8 + lane_index() / 8;
                 unroll<2>([&](int half) {
-                    store_matrices(narrowed.address(warp_row + 8 * half + lane_index() % 8, chunk), y.at[half]);
+                    const int row = warp_row + 8 * half + lane_index() % 8;
+                    store_matrices(narrowed.address(row, chunk), y.at[half]);
                 });
             });
         }
@@ -161,7 +178,8 @@ struct Bottleneck {
                 unroll<INNER_BOXES>([&](int box) {
                     uint32_t a[BOX_SLICES][4];
                     unroll<BOX_SLICES>([&](int slice) {
-                        load_matrices<false>(a[slice], source.address(row, 8 * box + 2 * slice ^ lane_index() / 16));
+                        const int chunk = (8 * box + 2 * slice) ^ (lane_index() / 16);
+                        load_matrices<false>(a[slice], source.address(row, chunk));
                     });
                     auto stage = ring.receive();
                     wgmma_fence();
@@ -180,7 +198,12 @@ struct Bottleneck {
 
             unroll<2>([&](int index) {
                 const Packed y = pack(gated(args.middle_gate, acc, index));
-                unroll<8>([&](int i) { convolved[4 * pass + 2 * index + i / 4][i % 4] = y.at[i % 2][i / 2]; });
+                // A fragment is two slices of the next operand, and a slice is both halves of two tiles.
+                const int first_slice = 4 * pass + 2 * index;
+                unroll<4>([&](int tile) {
+                    uint32_t (&slice)[4] = convolved[first_slice + tile / 2];
+                    unroll<2>([&](int half) { slice[2 * (tile % 2) + half] = y.at[half][tile]; });
+                });
             });
         });
     }

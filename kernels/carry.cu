@@ -4,7 +4,8 @@
 // zeros. One thread owns each 16 bytes of a segment's columns, so saving can follow loading without a barrier.
 #include "core/ptx.cuh"
 
-constexpr int THREADS = 128, THREAD_COLUMNS = 8;
+constexpr int THREADS = 128;
+constexpr int THREAD_COLUMNS = 8;
 
 DEVICE uint4& at(const Matrix& matrix, int row, int column) {
     return *reinterpret_cast<uint4*>(element(matrix, row, column));
@@ -29,12 +30,13 @@ KERNEL(carry_rows, THREADS, 4, 0)(const __grid_constant__ CarryArgs args) {
         for (int column = THREAD_COLUMNS * threadIdx.x; column < args.matrix.columns;
              column += THREAD_COLUMNS * THREADS) {
             for (int i = 0; args.load_ends && i < args.history; i++) {
-                at(args.matrix, args.load_ends[segment] - args.history + i, column) =
-                    read_state(args, states, i, column);
+                const uint4 value = read_state(args, states, i, column);
+                const int row = args.load_ends[segment] - args.history + i;
+                at(args.matrix, row, column) = value;
             }
             for (int i = 0; args.save_ends && i < args.history; i++) {
-                write_state(args, states, i, column,
-                            at(args.matrix, args.save_ends[segment] - args.history + i, column));
+                const int row = args.save_ends[segment] - args.history + i;
+                write_state(args, states, i, column, at(args.matrix, row, column));
             }
         }
     }
@@ -44,11 +46,14 @@ KERNEL(carry_rows, THREADS, 4, 0)(const __grid_constant__ CarryArgs args) {
 // side like a row of packed weights, and the convolution becomes a plain product with one row per segment.
 KERNEL(carry_window, THREADS, 4, 0)(const __grid_constant__ CarryArgs args) {
     wait_for_previous_kernel();
-    const int pitch = args.matrix.pitch, chunks = (args.history + 1) * pitch / THREAD_COLUMNS;
+    const int pitch = args.matrix.pitch;
+    const int chunks = (args.history + 1) * pitch / THREAD_COLUMNS;
     for (int index = blockIdx.x * THREADS + threadIdx.x; index < args.segments->count * chunks;
          index += gridDim.x * THREADS) {
-        const int segment = index / chunks, offset = index % chunks * THREAD_COLUMNS;
-        const int tap = offset / pitch, column = offset % pitch;
+        const int segment = index / chunks;
+        const int offset = index % chunks * THREAD_COLUMNS;
+        const int tap = offset / pitch;
+        const int column = offset % pitch;
         const StatePair states = args.states[segment];
         uint4 value = {};
         if (column < args.matrix.columns) {

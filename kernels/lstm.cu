@@ -5,7 +5,8 @@
 // anywhere, so these epilogues mask their own stores and do not use TMA.
 #include "core/gemm.cuh"
 
-constexpr int GROUP_CHANNELS = 16, GROUP_COLUMNS = 4 * GROUP_CHANNELS;
+constexpr int GROUP_CHANNELS = 16;
+constexpr int GROUP_COLUMNS = 4 * GROUP_CHANNELS;
 
 // A forget gate near 1 is applied hundreds of times, so this is more exact than the convolutions' sigmoid.
 DEVICE float sigmoid(float x) { return reciprocal_approx(1.f + exp_approx(-x)); }
@@ -20,7 +21,8 @@ struct Gates {
     DEVICE float& o(int half, int k) { return g_o.at[half][4 + k]; }
 
     static DEVICE Gates load(const Matrix& matrix, RowPair rows, int column) {
-        const Fetched i_f = fetch(matrix, rows, column), g_o = fetch(matrix, rows, column + FRAGMENT_COLUMNS);
+        const Fetched i_f = fetch(matrix, rows, column);
+        const Fetched g_o = fetch(matrix, rows, column + FRAGMENT_COLUMNS);
         return {unpack(i_f), unpack(g_o)};
     }
 
@@ -32,31 +34,42 @@ struct Gates {
 
 // A lane's share of 16 channels of an f32 matrix.
 struct Cells {
+    // [upper or lower row][2 · tile + column of the pair]
     float at[2][4];
+
+    // Calls body(half, tile) for each of the lane's pairs whose row exists.
+    template <class Body>
+    static DEVICE void each_pair(RowPair rows, Body body) {
+        unroll<4>([&](int i) {
+            const int half = i / 2;
+            const int tile = i % 2;
+            if (rows.at[half] < 0) return;
+            body(half, tile);
+        });
+    }
 
     static DEVICE Cells load(const float* matrix, int pitch, RowPair rows, int channel) {
         Cells cells = {};
-        unroll<4>([&](int i) {
-            if (rows.at[i / 2] < 0) return;
-            float2 pair = *f32_pair(matrix, pitch, rows.at[i / 2], channel + i % 2 * 8);
-            cells.at[i / 2][i % 2 * 2] = pair.x, cells.at[i / 2][i % 2 * 2 + 1] = pair.y;
+        each_pair(rows, [&](int half, int tile) {
+            const float2 pair = *f32_pair(matrix, pitch, rows.at[half], channel + 8 * tile);
+            cells.at[half][2 * tile] = pair.x;
+            cells.at[half][2 * tile + 1] = pair.y;
         });
         return cells;
     }
 
     DEVICE void save(float* matrix, int pitch, RowPair rows, int channel) const {
-        unroll<4>([&](int i) {
-            if (rows.at[i / 2] < 0) return;
-            *f32_pair(matrix, pitch, rows.at[i / 2], channel + i % 2 * 8) = {at[i / 2][i % 2 * 2],
-                                                                             at[i / 2][i % 2 * 2 + 1]};
+        each_pair(rows, [&](int half, int tile) {
+            const float2 pair = {at[half][2 * tile], at[half][2 * tile + 1]};
+            *f32_pair(matrix, pitch, rows.at[half], channel + 8 * tile) = pair;
         });
     }
 
     DEVICE void save(const Matrix& matrix, RowPair rows, int channel) const {
-        unroll<4>([&](int i) {
-            if (rows.at[i / 2] < 0) return;
-            *reinterpret_cast<uint32_t*>(element(matrix, rows.at[i / 2], channel + i % 2 * 8 + 2 * quad_lane())) =
-                pack_pair(at[i / 2][i % 2 * 2], at[i / 2][i % 2 * 2 + 1]);
+        each_pair(rows, [&](int half, int tile) {
+            const uint32_t pair = pack_pair(at[half][2 * tile], at[half][2 * tile + 1]);
+            const int column = channel + 8 * tile + 2 * quad_lane();
+            *reinterpret_cast<uint32_t*>(element(matrix, rows.at[half], column)) = pair;
         });
     }
 };
@@ -78,22 +91,27 @@ struct LstmForward : PlainEpilogue {
 
     template <int Columns>
     static DEVICE void prefetch(const Args& args, Strip strip) {
-        strip.row += args.step->first_row, strip.row_end += args.step->first_row;
+        strip.row += args.step->first_row;
+        strip.row_end += args.step->first_row;
         prefetch_strip(args.preactivations, strip, strip.column, Columns);
     }
 
     template <int Tiles, class Store>
     static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store&) {
-        const RowPair sequences = rows_of(strip), rows = shifted(sequences, args.step->first_row);
+        const RowPair sequences = rows_of(strip);
+        const RowPair rows = shifted(sequences, args.step->first_row);
         const int channels = args.output.columns;
         unroll<Tiles / 8>([&](int group) {
-            const int column = strip.column + group * GROUP_COLUMNS, channel = column / 4;
+            const int column = strip.column + group * GROUP_COLUMNS;
+            const int channel = column / 4;
             if (column >= strip.column_end) return;
-            Cells c = Cells::load(args.cells, channels, sequences, channel), h;
+            Cells c = Cells::load(args.cells, channels, sequences, channel);
+            Cells h;
             Gates z = Gates::load(args.preactivations, rows, column);
             const Gates recurrent = {take_fragment(acc, 2 * group), take_fragment(acc, 2 * group + 1)};
             each_value([&](int half, int i) {
-                z.i_f.at[half][i] += recurrent.i_f.at[half][i], z.g_o.at[half][i] += recurrent.g_o.at[half][i];
+                z.i_f.at[half][i] += recurrent.i_f.at[half][i];
+                z.g_o.at[half][i] += recurrent.g_o.at[half][i];
             });
             if (args.previous_cells) {
                 z.save(args.preactivations, rows, column);
@@ -119,7 +137,8 @@ struct LstmBackward : PlainEpilogue {
     template <int Tiles, class Store>
     static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store&) {
         const RowPair sequences = shifted(rows_of(strip), -args.step->backward.first);
-        const RowPair rows = shifted(sequences, args.step->first_row), batch_rows = look_up(args.batch_rows, rows);
+        const RowPair rows = shifted(sequences, args.step->first_row);
+        const RowPair batch_rows = look_up(args.batch_rows, rows);
         // A sequence that ends here has no gradient from later steps, whatever the product read in its place.
         RowPair continuing = sequences;
         unroll<2>([&](int half) {
@@ -139,8 +158,11 @@ struct LstmBackward : PlainEpilogue {
                 Cells dc = Cells::load(args.cell_gradients, channels, continuing, channel);
                 Gates z = Gates::load(args.preactivations, rows, 4 * channel);
                 each_cell([&](int half, int k) {
-                    const float i = sigmoid(z.i(half, k)), f = sigmoid(z.f(half, k)), o = sigmoid(z.o(half, k));
-                    const float g = tanh_approx(z.g(half, k)), squashed = tanh_approx(f * previous.at[half][k] + i * g);
+                    const float i = sigmoid(z.i(half, k));
+                    const float f = sigmoid(z.f(half, k));
+                    const float o = sigmoid(z.o(half, k));
+                    const float g = tanh_approx(z.g(half, k));
+                    const float squashed = tanh_approx(f * previous.at[half][k] + i * g);
                     const float d_output = dh.at[half][4 * group + k] * o;
                     const float d_cell = dc.at[half][k] + d_output * (1.f - squashed * squashed);
                     z.i(half, k) = d_cell * g * i * (1.f - i);

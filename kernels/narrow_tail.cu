@@ -3,8 +3,10 @@
 
 #include "core/shared_tile.cuh"
 
-constexpr int THREADS = 128, WARPS = THREADS / WARP;
-constexpr int STREAMED_ROWS = 64, STAGES = 3;
+constexpr int THREADS = 128;
+constexpr int WARPS = THREADS / WARP;
+constexpr int STREAMED_ROWS = 64;
+constexpr int STAGES = 3;
 constexpr int STRIPS = KEPT_ROWS / WARPS / STRIP_ROWS;
 
 template <int Width, Task T>
@@ -15,7 +17,8 @@ struct NarrowTail {
     static_assert(SHARED_BYTES <= 99 * 1024, "it must fit an sm_86");
 
     // The widest sums leave registers for only half a stage's logits at a time.
-    static constexpr int LOGIT_COLUMNS = Width == 128 && T != Task::Score ? 32 : 64, LOGIT_TILES = LOGIT_COLUMNS / 8;
+    static constexpr int LOGIT_COLUMNS = Width == 128 && T != Task::Score ? 32 : 64;
+    static constexpr int LOGIT_TILES = LOGIT_COLUMNS / 8;
     using Logits = float[STRIPS][LOGIT_TILES][4];
 
     const NarrowTailArgs& args;
@@ -31,7 +34,8 @@ struct NarrowTail {
         const TailJob job = schedule.job(blockIdx.x);
 
         // One sentence keeps only one warp busy. Rotating which one spreads an SM's blocks over its four schedulers.
-        const int warp_offset = (warp_index() + blockIdx.x / args.sm_count) % WARPS * STRIPS * STRIP_ROWS;
+        const unsigned rotated_warp = (warp_index() + blockIdx.x / args.sm_count) % WARPS;
+        const int warp_offset = rotated_warp * STRIPS * STRIP_ROWS;
         const int warp_row = job.first_row + warp_offset;
         const Kept kept{shared_base()};
         auto stage = [&](unsigned step) { return Streamed{kept.base + Kept::BYTES + step % STAGES * Streamed::BYTES}; };
@@ -71,8 +75,10 @@ struct NarrowTail {
             unroll<LOGIT_TILES / 2>([&](int j) {
                 uint32_t b[4];
                 streamed.template load_b<false>(b, 16 * j, 16 * slice);
-                unroll<STRIPS>(
-                    [&](int i) { mma(z[i][2 * j], a[i], b[0], b[1]), mma(z[i][2 * j + 1], a[i], b[2], b[3]); });
+                unroll<STRIPS>([&](int i) {
+                    mma(z[i][2 * j], a[i], b[0], b[1]);
+                    mma(z[i][2 * j + 1], a[i], b[2], b[3]);
+                });
             });
         });
     }
@@ -100,8 +106,10 @@ struct NarrowTail {
             unroll<Width / 16>([&](int j) {
                 uint32_t b[4];
                 streamed.template load_b<true>(b, 16 * j, 16 * slice);
-                unroll<STRIPS>(
-                    [&](int i) { mma(sums[i][2 * j], a[i], b[0], b[1]), mma(sums[i][2 * j + 1], a[i], b[2], b[3]); });
+                unroll<STRIPS>([&](int i) {
+                    mma(sums[i][2 * j], a[i], b[0], b[1]);
+                    mma(sums[i][2 * j + 1], a[i], b[2], b[3]);
+                });
             });
         });
     }
@@ -125,10 +133,13 @@ NARROW_TAIL_KERNEL(words, Words, 128, 2)
 KERNEL(softmax_tail_hidden, THREADS, 8, 0)(const __grid_constant__ NarrowTailArgs args) {
     wait_for_previous_kernel();
     const ClusterScores& scores = args.scores;
-    const int parts = scores.cluster->parts, columns = scores.hidden.columns, column = threadIdx.x;
+    const int parts = scores.cluster->parts;
+    const int columns = scores.hidden.columns;
+    const int column = threadIdx.x;
     for (int row = blockIdx.x; row < scores.cluster->rows.count && column < columns; row += gridDim.x) {
         float gradient = 0;
-        if (const int target = scores.targets[row]; target >= 0) {
+        const int target = scores.targets[row];
+        if (target >= 0) {
 #pragma unroll 4
             for (int part = row * parts; part < (row + 1) * parts; part++) {
                 const float weight = exp_approx(scores.parts[part].x - scores.log_sums[row]);

@@ -46,9 +46,13 @@ struct TailSchedule {
 
     // Neighbouring jobs stream the same part, and share it in L2.
     DEVICE TailJob job(unsigned index) const {
-        const unsigned tile = index % tiles, part = index / tiles;
+        const unsigned tile = index % tiles;
+        const unsigned part = index / tiles;
         const unsigned steps = ceil_div(streamed_end, StreamedRows);
-        return {int(tile) * KEPT_ROWS, int(part), int(steps * part / parts), int(steps * (part + 1) / parts)};
+        const int first_row = int(tile) * KEPT_ROWS;
+        const int first_step = steps * part / parts;
+        const int end_step = steps * (part + 1) / parts;
+        return {first_row, int(part), first_step, end_step};
     }
 };
 
@@ -66,26 +70,23 @@ struct RunningSums {
     // exponentials must be scaled by.
     template <int Tiles>
     DEVICE RowFactors absorb(float (&z)[Tiles][4], int words) {
-        auto each_logit = [&](int half, auto body) {
-            unroll<2 * Tiles>([&](int i) { body(z[i / 2][2 * half + i % 2], 8 * (i / 2) + i % 2); });
-        };
         if (words < 8 * Tiles) {
             const int limit = words - 2 * quad_lane();
             unroll<2>([&](int half) {
-                each_logit(half, [&](float& logit, int offset) { logit = offset < limit ? logit : -INFINITY; });
+                each_in_row(z, half, [&](float& logit, int offset) { logit = offset < limit ? logit : -INFINITY; });
             });
         }
         RowFactors factors;
         unroll<2>([&](int half) {
             float top = largest[half];
-            each_logit(half, [&](float logit, int) { top = fmaxf(top, logit); });
+            each_in_row(z, half, [&](float logit, int) { top = fmaxf(top, logit); });
             top = lane_max<4>(top);
             factors.at[half] = exp_approx(largest[half] - top);
             largest[half] = top;
             total[half] *= factors.at[half];
 
             const float shift = -top * LOG2_E;
-            each_logit(half, [&](float& logit, int) {
+            each_in_row(z, half, [&](float& logit, int) {
                 logit = exp2_approx(fmaf(logit, LOG2_E, shift));
                 total[half] += logit;
             });
@@ -130,7 +131,9 @@ struct TokenPair {
 template <int Tiles>
 DEVICE void to_operand(uint32_t (&a)[4], const float (&z)[Tiles][4], int slice) {
     unroll<4>([&](int i) {
-        const float* pair = z[2 * slice + i / 2] + 2 * (i % 2);
+        const int tile = 2 * slice + i / 2;
+        const int half = i % 2;
+        const float* pair = z[tile] + 2 * half;
         a[i] = pack_pair(pair[0], pair[1]);
     });
 }

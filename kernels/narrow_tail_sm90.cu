@@ -21,12 +21,15 @@ using namespace sm90;
 //                    channels 0-63    channels 64-127
 //     rows 0-63          box 0             box 2
 //     rows 64-127        box 1             box 3
-constexpr int WIDTH = 128, STREAMED_ROWS = 128;
-constexpr int STACK_BYTES = 2 * BOX_BYTES, TILE_BYTES = 2 * STACK_BYTES;
+constexpr int WIDTH = 128;
+constexpr int STREAMED_ROWS = 128;
+constexpr int STACK_BYTES = 2 * BOX_BYTES;
+constexpr int TILE_BYTES = 2 * STACK_BYTES;
 static_assert(KEPT_ROWS == STREAMED_ROWS && KEPT_ROWS == CONSUMERS * BOX);
 
 // For the words' gradient, a streamed tile is followed by its rows' TokenPairs.
-constexpr int PAIRS = STREAMED_ROWS / 2, PAIRS_BYTES = PAIRS * sizeof(TokenPair);
+constexpr int PAIRS = STREAMED_ROWS / 2;
+constexpr int PAIRS_BYTES = PAIRS * sizeof(TokenPair);
 static_assert(PAIRS_BYTES % BOX_ALIGNMENT == 0 && sizeof(TokenPair) == sizeof(float4));
 
 // With two kept tiles, the next job's arrives while this one runs.
@@ -42,7 +45,9 @@ static_assert(SHARED_BYTES <= MAX_SHARED_BYTES);
 
 template <Task T>
 struct HopperTail {
-    static constexpr int LOGIT_TILES = STREAMED_ROWS / 8, SUM_TILES = WIDTH / 8, SUM_SLICES = STREAMED_ROWS / 16;
+    static constexpr int LOGIT_TILES = STREAMED_ROWS / 8;
+    static constexpr int SUM_TILES = WIDTH / 8;
+    static constexpr int SUM_SLICES = STREAMED_ROWS / 16;
     using Schedule = TailSchedule<T, STREAMED_ROWS>;
     using Logits = float[1][LOGIT_TILES][4];
     using Sums = float[1][SUM_TILES][4];
@@ -55,13 +60,15 @@ struct HopperTail {
 
     static DEVICE void run(const NarrowTailArgs& args, const NarrowTailMaps& maps) {
         const uint32_t shared = aligned_shared_base();
-        const int warp = warp_index(), consumer = warp / WARPGROUP_WARPS - 1;
+        const int warp = warp_index();
+        const int consumer = warp / WARPGROUP_WARPS - 1;
         HopperTail block{args,
                          {shared, shared + KEPT_BARRIERS_AT},
                          {shared + STREAMED_AT, shared + STREAMED_BARRIERS_AT},
                          {shared + TURNS_AT, consumer}};
         if (threadIdx.x == 0) {
-            prefetch_map(maps.hidden), prefetch_map(maps.words);
+            prefetch_map(maps.hidden);
+            prefetch_map(maps.words);
             block.kept_ring.init(CONSUMERS * WARPGROUP_WARPS);
             block.streamed_ring.init(CONSUMERS * WARPGROUP_WARPS);
             block.turns.init();
@@ -88,7 +95,9 @@ struct HopperTail {
         landed.arrive_expecting(TILE_BYTES);
         unroll<4>([&](int box) {
             const int row = first_row + box % 2 * BOX;
-            load_box(target + box * BOX_BYTES, map, {row < row_end ? row : matrix.rows, box / 2 * BOX}, landed);
+            const int source_row = row < row_end ? row : matrix.rows;
+            const int column = box / 2 * BOX;
+            load_box(target + box * BOX_BYTES, map, {source_row, column}, landed);
         });
     }
 
@@ -183,7 +192,8 @@ struct HopperTail {
         auto previous = streamed_ring.receive();
         auto await_sums = [&] {
             wgmma_wait<0>();
-            pin(sums), pin(weights);
+            pin(sums);
+            pin(weights);
             previous.empty.arrive_for_warp();
         };
 
@@ -193,7 +203,8 @@ struct HopperTail {
         auto streamed = receive_unless_done(job, job.first_step + 1);
         for (int step = job.first_step + 1; step < job.end_step; step++) {
             turns.wait();
-            pin(sums), pin(weights);
+            pin(sums);
+            pin(weights);
             start_logits(z, kept, streamed.data);
             start_sums(sums, weights, previous.data);
             turns.hand_over();
@@ -211,7 +222,8 @@ struct HopperTail {
             previous = streamed;
             streamed = next;
         }
-        pin(sums), pin(weights);
+        pin(sums);
+        pin(weights);
         start_sums(sums, weights, previous.data);
         await_sums();
     }

@@ -3,8 +3,10 @@
 #include "activate.cuh"
 #include "backprop.cuh"
 
-constexpr int THREADS = 128, WARPS = THREADS / WARP;
-constexpr int COLUMNS = 2 * FRAGMENT_COLUMNS;  // a whole cache line of each row
+constexpr int THREADS = 128;
+constexpr int WARPS = THREADS / WARP;
+// A warp reads a whole cache line of each row.
+constexpr int COLUMNS = 2 * FRAGMENT_COLUMNS;
 
 DEVICE Fragment read_fragment(const Source& source, RowPair rows, int column) {
     if (!source.table) return unpack(fetch(source.matrix, rows, column));
@@ -13,7 +15,8 @@ DEVICE Fragment read_fragment(const Source& source, RowPair rows, int column) {
         if (rows.at[half] < 0) return;
         unroll<4>([&](int tile) {
             float2 pair = *f32_pair(source.table, source.matrix.columns, rows.at[half], column + 8 * tile);
-            fragment.at[half][2 * tile] = pair.x, fragment.at[half][2 * tile + 1] = pair.y;
+            fragment.at[half][2 * tile] = pair.x;
+            fragment.at[half][2 * tile + 1] = pair.y;
         });
     });
     return fragment;
@@ -22,16 +25,24 @@ DEVICE Fragment read_fragment(const Source& source, RowPair rows, int column) {
 template <class Epilogue>
 DEVICE void run_alone(const Source& source, const typename Epilogue::Args& args) {
     wait_for_previous_kernel();
-    const int row_end = source.tokens->count, column_end = source.matrix.columns;
-    const int across = ceil_div(column_end, COLUMNS), strips = ceil_div(row_end, STRIP_ROWS) * across;
+    const int row_end = source.tokens->count;
+    const int column_end = source.matrix.columns;
+    const int across = ceil_div(column_end, COLUMNS);
+    const int strips = ceil_div(row_end, STRIP_ROWS) * across;
     for (int index = blockIdx.x * WARPS + warp_index(); index < strips; index += gridDim.x * WARPS) {
-        const Strip strip = {index / across * STRIP_ROWS, row_end, index % across * COLUMNS, column_end, 0};
+        const int row = index / across * STRIP_ROWS;
+        const int first_column = index % across * COLUMNS;
+        const Strip strip = {row, row_end, first_column, column_end, 0};
         const RowPair rows = source.rows ? look_up(source.rows, rows_of(strip)) : rows_of(strip);
         float acc[COLUMNS / 8][4] = {};
-        unroll<COLUMNS / FRAGMENT_COLUMNS>([&](int f) {
-            if (strip.column + f * FRAGMENT_COLUMNS >= column_end) return;
-            Fragment x = read_fragment(source, rows, strip.column + f * FRAGMENT_COLUMNS);
-            each_value([&](int half, int i) { acc[4 * f + i / 2][2 * half + i % 2] = x.at[half][i]; });
+        unroll<COLUMNS / FRAGMENT_COLUMNS>([&](int fragment) {
+            const int column = strip.column + fragment * FRAGMENT_COLUMNS;
+            if (column >= column_end) return;
+            const Fragment x = read_fragment(source, rows, column);
+            each_value([&](int half, int i) {
+                const int tile = 4 * fragment + i / 2;
+                acc[tile][2 * half + i % 2] = x.at[half][i];
+            });
         });
         DirectStore store;
         Epilogue::finish(args, strip, acc, store);

@@ -14,38 +14,43 @@ struct LogSumExp : PlainEpilogue {
     template <int Tiles, class Store>
     static DEVICE void finish(const Args& args, const Strip& strip, float (&acc)[Tiles][4], Store& store) {
         constexpr int COLUMNS = 8 * Tiles;
-        const RowPair rows = rows_of(strip), targets = look_up(args.targets, rows);
+        const RowPair rows = rows_of(strip);
+        const RowPair targets = look_up(args.targets, rows);
         const int lane_column = strip.column + 2 * quad_lane();
-        auto each_logit = [&](int half, auto body) {
-            unroll<2 * Tiles>([&](int i) { body(acc[i / 2][2 * half + i % 2], 8 * (i / 2) + i % 2); });
-        };
 
         unroll<2>([&](int half) {
             const int row = rows.at[half];
             if (args.logits && targets.at[half] >= 0) {
                 unroll<Tiles>([&](int tile) {
-                    if (strip.column + 8 * tile >= strip.column_end) return;
-                    *f32_pair(args.logits, strip.column_end, row, strip.column + 8 * tile) = {acc[tile][2 * half],
-                                                                                              acc[tile][2 * half + 1]};
+                    const int column = strip.column + 8 * tile;
+                    if (column >= strip.column_end) return;
+                    const float2 pair = {acc[tile][2 * half], acc[tile][2 * half + 1]};
+                    *f32_pair(args.logits, strip.column_end, row, column) = pair;
                 });
             }
+            // Padding must get no probability.
             if (strip.column + COLUMNS > args.entries) {
-                each_logit(half,
-                           [&](float& z, int offset) { z = offset < args.entries - lane_column ? z : -INFINITY; });
+                each_in_row(acc, half,
+                            [&](float& z, int offset) { z = offset < args.entries - lane_column ? z : -INFINITY; });
             }
+            // A lane holds the first two of every eight columns from `lane_column` on.
             const int target = targets.at[half] - lane_column;
             const bool holds_target = unsigned(target) < COLUMNS && target % 8 < 2;
             if (__any_sync(ALL_LANES, holds_target)) {
                 float logit = 0;
-                each_logit(half, [&](float z, int offset) { logit = offset == target ? z : logit; });
+                each_in_row(acc, half, [&](float z, int offset) { logit = offset == target ? z : logit; });
                 if (holds_target) args.target_logits[row] = logit;
             }
 
-            float largest = -INFINITY, sum = 0;
-            each_logit(half, [&](float z, int) { largest = fmaxf(largest, z); });
+            float largest = -INFINITY;
+            float sum = 0;
+            each_in_row(acc, half, [&](float z, int) { largest = fmaxf(largest, z); });
             largest = lane_max<4>(largest);
             const float shift = -largest * LOG2_E;
-            each_logit(half, [&](float& z, int) { sum += z = exp2_approx(fmaf(z, LOG2_E, shift)); });
+            each_in_row(acc, half, [&](float& z, int) {
+                z = exp2_approx(fmaf(z, LOG2_E, shift));
+                sum += z;
+            });
             sum = lane_sum<4>(sum);
             if (quad_lane() == 0) args.parts[int64_t(row) * args.part_count + strip.column / COLUMNS] = {largest, sum};
         });
@@ -61,13 +66,17 @@ struct LogSumExp : PlainEpilogue {
 
 FORWARD_KERNELS(softmax_logits, LogSumExp)
 
-constexpr int THREADS = 256, WARPS = THREADS / WARP, LOSS_THREADS = 1024;
+constexpr int THREADS = 256;
+constexpr int WARPS = THREADS / WARP;
+constexpr int LOSS_THREADS = 1024;
 
 // One warp merges a row's parts, and returns its target's log-probability within the cluster.
 DEVICE float merge_row(const ClusterScores& scores, int row) {
-    const int count = scores.cluster->parts, target = scores.targets[row];
+    const int count = scores.cluster->parts;
+    const int target = scores.targets[row];
     const float2* parts = scores.parts + int64_t(row) * count;
-    float largest = -INFINITY, sum = 0;
+    float largest = -INFINITY;
+    float sum = 0;
 #pragma unroll 4
     for (int i = lane_index(); i < count; i += WARP) largest = fmaxf(largest, parts[i].x);
     largest = lane_max<WARP>(largest);
@@ -97,7 +106,8 @@ KERNEL(softmax_merge, THREADS, 4, 0)(const __grid_constant__ MergeArgs args) {
     const ClusterScores& head = args.clusters[0];
     for (int row = blockIdx.x * WARPS + warp_index(); row < head.cluster->rows.count; row += gridDim.x * WARPS) {
         float logprob = head.targets[row] < 0 ? 0.f : merge_row(head, row);
-        if (const int slot = args.cluster_count > 1 ? args.slots[row] : -1; slot >= 0) {
+        const int slot = args.cluster_count > 1 ? args.slots[row] : -1;
+        if (slot >= 0) {
             int tail = args.cluster_count - 1;
             while (slot < args.clusters[tail].first_slot) tail--;
             logprob += merge_row(args.clusters[tail], slot - args.clusters[tail].first_slot);
@@ -115,7 +125,7 @@ KERNEL(softmax_loss, LOSS_THREADS, 1, 0)(const __grid_constant__ LossArgs args) 
     if (threadIdx.x == 0) *args.report = {-double(sum) * args.settings->loss_scale};
 }
 
-// In place, from the exponentials to (probability - onehot) · loss scale. Rows without a target become zero.
+// Replaces the exponentials by (probability - onehot) · loss scale. Rows without a target become zero.
 KERNEL(softmax_gradient, THREADS, 4, 0)(const __grid_constant__ LogitGradientArgs args) {
     wait_for_previous_kernel();
     const ClusterScores& scores = args.scores;
@@ -132,12 +142,15 @@ KERNEL(softmax_gradient, THREADS, 4, 0)(const __grid_constant__ LogitGradientArg
             }
             const uint4 loaded = eight;
             const uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-            const float scale = loss_scale * exp_approx(parts[unsigned(column) / args.part_columns].x - log_sum);
+            const float part_largest = parts[unsigned(column) / args.part_columns].x;
+            const float scale = loss_scale * exp_approx(part_largest - log_sum);
             float dz[8];
-            unroll<4>(
-                [&](int p) { dz[2 * p] = scale * low_half(pairs[p]), dz[2 * p + 1] = scale * high_half(pairs[p]); });
+            unroll<4>([&](int pair) {
+                dz[2 * pair] = scale * low_half(pairs[pair]);
+                dz[2 * pair + 1] = scale * high_half(pairs[pair]);
+            });
             if (unsigned(target - column) < 8) {
-                // From the f32 logit, since p - 1 cancels when the model is sure.
+                // This comes from the f32 logit, since p - 1 cancels when the model is sure.
                 const float own = loss_scale * (exp_approx(scores.target_logits[row] - log_sum) - 1.f);
                 unroll<8>([&](int i) { dz[i] = column + i == target ? own : dz[i]; });
             }

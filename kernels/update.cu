@@ -8,7 +8,8 @@
 // so the first pass gets the norm from three sums, and dv is never stored.
 #include "core/block_sum.cuh"
 
-constexpr int THREADS = 256, TOTAL_THREADS = 1024;
+constexpr int THREADS = 256;
+constexpr int TOTAL_THREADS = 1024;
 
 DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
@@ -27,22 +28,32 @@ DEVICE bool has_gradient(const UpdateArgs& args, const Slab& slab) { return !sla
 DEVICE float inverse_norm(float squares) { return squares == 0 ? 0.f : rsqrtf(squares); }
 
 DEVICE void write_packed(const UpdateArgs& args, const Slab& slab, unsigned i, float4 v, float scale) {
-    bf16* target = args.packed + slab.packed + i / slab.columns * slab.pitch + i % slab.columns;
-    const uint64_t low = pack_pair(scale * v.x, scale * v.y), high = pack_pair(scale * v.z, scale * v.w);
+    const unsigned row = i / slab.columns;
+    const unsigned column = i % slab.columns;
+    bf16* target = args.packed + slab.packed + row * slab.pitch + column;
+    const uint64_t low = pack_pair(scale * v.x, scale * v.y);
+    const uint64_t high = pack_pair(scale * v.z, scale * v.w);
     *reinterpret_cast<uint64_t*>(target) = low | high << 32;
 }
 
 KERNEL(update_norms, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
     wait_for_previous_kernel();
     const Slab slab = args.slabs[blockIdx.x];
-    float squares = 0, along = 0, row_squares = 0, inverse = 0;
+    float squares = 0;
+    float along = 0;
+    float row_squares = 0;
+    float inverse = 0;
     if (slab.gain >= 0) {
         each_four(slab, [&](int i) {
-            float4 dw = four(args.gradients, slab, i), v = four(args.values, slab, i);
-            squares += dot(dw, dw), along += dot(dw, v), row_squares += dot(v, v);
+            float4 dw = four(args.gradients, slab, i);
+            float4 v = four(args.values, slab, i);
+            squares += dot(dw, dw);
+            along += dot(dw, v);
+            row_squares += dot(v, v);
         });
         inverse = inverse_norm(block_sum<THREADS>(row_squares));
-        float dg = block_sum<THREADS>(along) * inverse, scale = args.values[slab.gain] * inverse;
+        float dg = block_sum<THREADS>(along) * inverse;
+        float scale = args.values[slab.gain] * inverse;
         float across = block_sum<THREADS>(squares) - dg * dg;
         squares = dg * dg + scale * scale * (across < 0 ? 0.f : across);
         if (threadIdx.x == 0) args.gradients[slab.gain] = dg;
@@ -58,7 +69,8 @@ KERNEL(update_clip, TOTAL_THREADS, 1, 0)(const __grid_constant__ UpdateArgs args
     float squares = 0;
 #pragma unroll 8
     for (int i = threadIdx.x; i < args.slab_count; i += TOTAL_THREADS) squares += args.statistics[i].x;
-    const float norm = sqrtf(block_sum<TOTAL_THREADS>(squares)), clip = args.settings->clip;
+    const float norm = sqrtf(block_sum<TOTAL_THREADS>(squares));
+    const float clip = args.settings->clip;
     if (threadIdx.x != 0) return;
     args.report->grad_norm = norm;
     args.report->clip_scale = clip > 0 ? fminf(1.f, clip / (norm + 1e-6f)) : 1.f;
@@ -69,7 +81,9 @@ KERNEL(update_step, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
     wait_for_previous_kernel();
     if (!args.report->applied) return;
     const Slab slab = args.slabs[blockIdx.x];
-    const float lr = args.settings->lr, momentum = args.settings->momentum, clip = args.report->clip_scale;
+    const float lr = args.settings->lr;
+    const float momentum = args.settings->momentum;
+    const float clip = args.report->clip_scale;
     const float decay = lr * args.settings->weight_decay;
     auto nesterov = [&](float& value, float& velocity, float gradient) {
         velocity = momentum * velocity + gradient;
@@ -77,24 +91,33 @@ KERNEL(update_step, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
     };
 
     // The clipped gradient is of_dw · dw + of_v · v.
-    const bool normalized = slab.gain >= 0, read_gradient = has_gradient(args, slab);
-    float of_dw = clip, of_v = 0, gain = 1, gain_velocity = 0;
+    const bool normalized = slab.gain >= 0;
+    const bool read_gradient = has_gradient(args, slab);
+    float of_dw = clip;
+    float of_v = 0;
+    float gain = 1;
+    float gain_velocity = 0;
     if (normalized) {
-        const float inverse = args.statistics[blockIdx.x].y, dg = args.gradients[slab.gain];
-        gain = args.values[slab.gain], gain_velocity = args.momentum[slab.gain];
-        of_dw = clip * gain * inverse, of_v = -of_dw * dg * inverse;
+        const float inverse = args.statistics[blockIdx.x].y;
+        const float dg = args.gradients[slab.gain];
+        gain = args.values[slab.gain];
+        gain_velocity = args.momentum[slab.gain];
+        of_dw = clip * gain * inverse;
+        of_v = -of_dw * dg * inverse;
         nesterov(gain, gain_velocity, clip * dg);
     }
 
     float row_squares = 0;
     each_four(slab, [&](int i) {
-        float4 v = four(args.values, slab, i), u = four(args.momentum, slab, i);
+        float4 v = four(args.values, slab, i);
+        float4 u = four(args.momentum, slab, i);
         float4 dw = read_gradient ? four(args.gradients, slab, i) : float4{};
         nesterov(v.x, u.x, of_dw * dw.x + of_v * v.x);
         nesterov(v.y, u.y, of_dw * dw.y + of_v * v.y);
         nesterov(v.z, u.z, of_dw * dw.z + of_v * v.z);
         nesterov(v.w, u.w, of_dw * dw.w + of_v * v.w);
-        four(args.values, slab, i) = v, four(args.momentum, slab, i) = u;
+        four(args.values, slab, i) = v;
+        four(args.momentum, slab, i) = u;
         row_squares += dot(v, v);
         if (!normalized && slab.packed >= 0) write_packed(args, slab, i, v, 1.f);
     });
@@ -103,10 +126,13 @@ KERNEL(update_step, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
     // Each thread reads back what it has just written, from cache. The sum's barrier also lets the gain be replaced.
     const float scale = gain * inverse_norm(block_sum<THREADS>(row_squares));
     each_four(slab, [&](int i) { write_packed(args, slab, i, four(args.values, slab, i), scale); });
-    if (threadIdx.x == 0) args.values[slab.gain] = gain, args.momentum[slab.gain] = gain_velocity;
+    if (threadIdx.x == 0) {
+        args.values[slab.gain] = gain;
+        args.momentum[slab.gain] = gain_velocity;
+    }
 }
 
-// The bf16 copy alone, after the host has written parameters.
+// Writes the bf16 copy alone, after the host has written parameters.
 KERNEL(update_pack, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
     wait_for_previous_kernel();
     const Slab slab = args.slabs[blockIdx.x];

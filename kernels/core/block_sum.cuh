@@ -10,7 +10,8 @@ DEVICE float block_sum(float x) {
     x = lane_sum<WARP>(x);
     if (lane_index() == 0) warp_sums[threadIdx.x / WARP] = x;
     __syncthreads();
-    x = lane_sum<WARP>(lane_index() < Threads / WARP ? warp_sums[lane_index()] : 0.f);
+    const float warp_sum = lane_index() < Threads / WARP ? warp_sums[lane_index()] : 0.f;
+    x = lane_sum<WARP>(warp_sum);
     __syncthreads();
     return x;
 }

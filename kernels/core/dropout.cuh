@@ -16,7 +16,11 @@ class Masks {
 public:
     DEVICE Masks(const RowKeys& source, RowPair rows, int first_column)
         : site(source.site), first_column(first_column) {
-        unroll<2>([&](int half) { keys[half] = rows.at[half] < 0 ? 0 : source.keys ? source.keys[rows.at[half]] : 1; });
+        unroll<2>([&](int half) {
+            const int row = rows.at[half];
+            // Without keys, every row that exists holds a token.
+            keys[half] = row < 0 ? 0 : (source.keys ? source.keys[row] : 1);
+        });
         if (site < 0) return;
         threshold = source.settings->dropout_threshold;
         scale = source.settings->dropout_scale;
@@ -39,13 +43,17 @@ public:
 
 protected:
     DEVICE bool keeps(int fragment, int half, int i) const {
-        const int pair = (first_column + fragment * FRAGMENT_COLUMNS) / 2 + 4 * (i / 2) + quad_lane();
+        const int fragment_column = first_column + fragment * FRAGMENT_COLUMNS;
+        const int tile = i / 2;
+        const int pair = fragment_column / 2 + 4 * tile + quad_lane();
         const uint32_t bits = pair_bits(keys[half], site, pair);
-        return (i % 2 ? bits >> 16 : bits & 0xffff) >= threshold;
+        const uint32_t own_bits = i % 2 ? bits >> 16 : bits & 0xffff;
+        return own_bits >= threshold;
     }
 
     int site;
     int first_column;
+    // The keys of this lane's upper and lower row. A row that holds no token has the key 0.
     uint32_t keys[2];
     uint32_t threshold = 0;
     float scale = 1;
@@ -55,7 +63,8 @@ protected:
 // fragment in each step, which is little enough not to delay the next.
 template <int Fragments>
 class EarlyMasks : public Masks {
-    static constexpr int FRAGMENT_BITS = 16, WORDS = ceil_div(Fragments, 2);
+    static constexpr int FRAGMENT_BITS = 16;
+    static constexpr int WORDS = ceil_div(Fragments, 2);
 
 public:
     using Masks::Masks;
@@ -83,7 +92,8 @@ public:
         const int first_bit = (2 * WORDS - Fragments + fragment) * FRAGMENT_BITS;
         each_value([&](int half, int i) {
             const int bit = first_bit + 8 * half + i;
-            x.at[half][i] *= kept[bit / 32] & 1u << bit % 32 ? scale : 0.f;
+            const uint32_t is_kept = kept[bit / 32] & (1u << (bit % 32));
+            x.at[half][i] *= is_kept ? scale : 0.f;
         });
     }
 

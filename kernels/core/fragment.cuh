@@ -21,6 +21,9 @@
 constexpr int STRIP_ROWS = 16;
 constexpr int FRAGMENT_COLUMNS = 32;
 
+// The accumulators of a strip are float[tile of 8 columns][2 · half + column of the pair], where half 0 is the lane's
+// upper row and half 1 its lower.
+
 // Where a strip of accumulators lies in the result, and where the result ends.
 struct Strip {
     int row, row_end;
@@ -72,8 +75,22 @@ DEVICE RowPair look_up(const int* table, RowPair rows) {
 template <int Tiles>
 DEVICE Fragment take_fragment(const float (&strip)[Tiles][4], int index) {
     Fragment fragment;
-    each_value([&](int half, int i) { fragment.at[half][i] = strip[4 * index + i / 2][2 * half + i % 2]; });
+    each_value([&](int half, int i) {
+        const int tile = 4 * index + i / 2;
+        fragment.at[half][i] = strip[tile][2 * half + i % 2];
+    });
     return fragment;
+}
+
+// Calls body(value, offset) for each accumulator in a lane's upper or lower row. `offset` counts columns from the
+// lane's first.
+template <int Tiles, class Body>
+DEVICE void each_in_row(float (&strip)[Tiles][4], int half, Body body) {
+    unroll<2 * Tiles>([&](int i) {
+        const int tile = i / 2;
+        const int in_pair = i % 2;
+        body(strip[tile][2 * half + in_pair], 8 * tile + in_pair);
+    });
 }
 
 DEVICE Packed pack(const Fragment& fragment) {
@@ -100,7 +117,7 @@ DEVICE void transpose_quad(uint32_t (&words)[4]) {
     exchange(words[1], words[3], 2);
 }
 
-// Only starts the loads. Unpack later, with other work in between.
+// This only starts the loads, so the caller should do other work before it unpacks them.
 DEVICE Fetched fetch(const Matrix& matrix, RowPair rows, int column) {
     Fetched fetched = {};
     unroll<2>([&](int half) {
@@ -151,15 +168,19 @@ DEVICE void write_f32(float* matrix, int pitch, const Strip& strip, float (&acc)
     const RowPair rows = rows_of(strip);
     auto each_pair = [&](auto body) {
         unroll<2 * Count>([&](int i) {
-            const int half = i / Count, tile = i % Count;
-            if (rows.at[half] < 0 || strip.column + tile / 4 * FRAGMENT_COLUMNS >= strip.column_end) return;
+            const int half = i / Count;
+            const int tile = i % Count;
+            if (rows.at[half] < 0) return;
+            const int fragment_column = strip.column + tile / 4 * FRAGMENT_COLUMNS;
+            if (fragment_column >= strip.column_end) return;
             body(f32_pair(matrix, pitch, rows.at[half], strip.column + 8 * tile), acc[tile] + 2 * half);
         });
     };
     if (add) {
         each_pair([](const float2* stored, float* own) {
             const float2 old = *stored;
-            own[0] += old.x, own[1] += old.y;
+            own[0] += old.x;
+            own[1] += old.y;
         });
     }
     each_pair([](float2* stored, const float* own) { *stored = make_float2(own[0], own[1]); });
@@ -167,12 +188,13 @@ DEVICE void write_f32(float* matrix, int pitch, const Strip& strip, float (&acc)
 
 // Asks L2 for the part of `matrix` that a strip's epilogue will read, while the main loop runs.
 DEVICE void prefetch_strip(const Matrix& matrix, const Strip& strip, int first_column, int columns) {
-    constexpr int LINE_COLUMNS = 128 / sizeof(bf16), LANES_PER_ROW = WARP / STRIP_ROWS;
+    constexpr int CACHE_LINE_COLUMNS = 128 / sizeof(bf16);
+    constexpr int LANES_PER_ROW = WARP / STRIP_ROWS;
     int row = strip.row + lane_index() % STRIP_ROWS;
     if (!matrix.data || row >= strip.row_end) return;
-    for (int offset = lane_index() / STRIP_ROWS * LINE_COLUMNS; offset < columns;
-         offset += LANES_PER_ROW * LINE_COLUMNS) {
-        if (first_column + offset < matrix.columns) prefetch_line(element(matrix, row, first_column + offset));
+    for (int offset = lane_index() / STRIP_ROWS * CACHE_LINE_COLUMNS; offset < columns;
+         offset += LANES_PER_ROW * CACHE_LINE_COLUMNS) {
+        if (first_column + offset < matrix.columns) prefetch_cache_line(element(matrix, row, first_column + offset));
     }
 }
 

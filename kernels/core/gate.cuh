@@ -4,8 +4,8 @@
 
 #include "fragment.cuh"
 
-// One special-function instruction where ex2 and rcp are two. Its absolute error is under 2^-12, an eighth of bf16's
-// rounding at an open gate; a nearly closed gate has few good digits, but passes as little.
+// This takes one special-function instruction, where ex2 and rcp are two. Its absolute error is under 2^-12, an eighth
+// of bf16's rounding at an open gate; a nearly closed gate has few good digits, but passes as little.
 DEVICE float gate_sigmoid(float x) { return fmaf(tanh_approx(0.5f * x), 0.5f, 0.5f); }
 
 // Unlike fmaxf, it keeps a NaN, which has to reach the loss.
@@ -28,14 +28,15 @@ DEVICE void apply_gate(const Gate& gate, Fragment& a, Fragment b) {
 DEVICE void value_gradient(const Gate& gate, Fragment& d, Fragment& a) {
     if (gate.tanh_value) {
         each_value([&](int half, int i) {
-            float value = a.at[half][i] = tanh_approx(a.at[half][i]);
+            const float value = tanh_approx(a.at[half][i]);
+            a.at[half][i] = value;
             d.at[half][i] *= fmaf(-value, value, 1.f);
         });
     }
     if (gate.relu_value) each_value([&](int half, int i) { d.at[half][i] = a.at[half][i] > 0 ? d.at[half][i] : 0.f; });
 }
 
-// From the output's gradient `d` and the pre-activations to the gradient of A, in `d`, and that of B, in `b`.
+// Takes the output's gradient `d` and the pre-activations, and leaves the gradient of A in `d` and that of B in `b`.
 DEVICE void paired_gradient(const Gate& gate, Fragment& d, Fragment a, Fragment& b) {
     if (gate.sigmoid_gate) {
         each_value([&](int half, int i) {

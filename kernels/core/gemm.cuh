@@ -5,8 +5,7 @@
 //   Args                               its kernel argument
 //   prefetch<Columns>(args, strip)     hints, given before the main loop
 //   finish(args, strip, acc, store)    turns one strip of sums into results
-//   HAS_DROPOUT                        whether it also has early_masks<Columns>(args, strip), and a finish that takes
-//   them
+//   HAS_DROPOUT                        whether it also has early_masks<Columns>(args, strip), and a finish for them
 #pragma once
 
 #include "gemm_sm80.cuh"

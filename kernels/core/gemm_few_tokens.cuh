@@ -15,9 +15,12 @@ template <class Epilogue>
 struct FewTokens {
     static_assert(Epilogue::FORM == Form::Forward, "the weights are taken as they are stored");
     struct Tile {
-        static constexpr int ROWS = 32, COLUMNS = BOX, DEPTH = BOX;
+        static constexpr int ROWS = 32;
+        static constexpr int COLUMNS = BOX;
+        static constexpr int DEPTH = BOX;
     };
-    static constexpr int STRIPS = Tile::ROWS / STRIP_ROWS, TILES = Tile::COLUMNS / 8;
+    static constexpr int STRIPS = Tile::ROWS / STRIP_ROWS;
+    static constexpr int TILES = Tile::COLUMNS / 8;
     // The largest cluster that every Hopper card can launch.
     static constexpr int MAX_SPLITS = 8;
     // One warpgroup multiplies, and one more warp loads.
@@ -25,12 +28,14 @@ struct FewTokens {
 
     // A stage is the tokens' rows, then the weights. A wgmma always takes 64 rows, so it reads on into the weights, and
     // the two warps that get those products discard them.
-    static constexpr int STAGES = 5, ROWS_BYTES = Tile::ROWS * BOX * sizeof(bf16);
+    static constexpr int STAGES = 5;
+    static constexpr int ROWS_BYTES = Tile::ROWS * BOX * sizeof(bf16);
     using Stages = Ring<STAGES, ROWS_BYTES + BOX_BYTES>;
 
     // Shared memory, in order: the ring, the sums that this block sends, those that it receives, barriers.
     static constexpr int SUMS_BYTES = STRIP_ROWS * Tile::COLUMNS * sizeof(float);
-    static constexpr int OUTBOX_AT = Stages::DATA_BYTES, INBOX_AT = OUTBOX_AT + STRIPS * SUMS_BYTES;
+    static constexpr int OUTBOX_AT = Stages::DATA_BYTES;
+    static constexpr int INBOX_AT = OUTBOX_AT + STRIPS * SUMS_BYTES;
     static constexpr int BARRIERS_AT = INBOX_AT + MAX_SPLITS * SUMS_BYTES;
     static constexpr int DELIVERED_AT = BARRIERS_AT + Stages::BARRIER_BYTES;
     static constexpr int SHARED_BYTES = BOX_ALIGNMENT + DELIVERED_AT + Barrier::BYTES;
@@ -42,7 +47,9 @@ struct FewTokens {
         const Schedule<Form::Forward, Tile> schedule(gemm);
         // Whole clusters leave here, since the count of jobs is a multiple of their size.
         if (blockIdx.x >= schedule.jobs) return wait_for_previous_kernel();
-        const Job job = schedule.job(blockIdx.x / gemm.splits, blockIdx.x % gemm.splits);
+        const unsigned tile = blockIdx.x / gemm.splits;
+        const unsigned split = blockIdx.x % gemm.splits;
+        const Job job = schedule.job(tile, split);
 
         const uint32_t shared = aligned_shared_base();
         Stages ring(shared, shared + BARRIERS_AT);
@@ -96,18 +103,20 @@ struct FewTokens {
         // The weights that do not fit the ring are brought as far as L2.
         Job ahead = job;
 #pragma unroll 1
-        for (int step = 0; step < job.steps; step++, schedule.advance(ahead)) {
+        for (int step = 0; step < job.steps; step++) {
             if (step < STAGES) {
                 load_weights(ahead);
             } else {
                 prefetch_box(maps.b, schedule.b_origin(ahead));
             }
+            schedule.advance(ahead);
         }
         wait_for_previous_kernel();
 #pragma unroll 1
-        for (int step = 0; step < job.steps; step++, schedule.advance(job)) {
+        for (int step = 0; step < job.steps; step++) {
             const auto stage = step < STAGES ? ring.stage(step) : load_weights(job);
             load_box(stage.data, maps.a, schedule.a_origin(job), stage.full);
+            schedule.advance(job);
         }
         ring.drain();
     }
@@ -168,7 +177,10 @@ struct FewTokens {
             unroll<TILES>([&](int tile) {
                 const float4 sums = load_shared(lane_sums(inbox + rank * SUMS_BYTES, tile));
                 float (&d)[4] = acc[0][tile];
-                d[0] += sums.x, d[1] += sums.y, d[2] += sums.z, d[3] += sums.w;
+                d[0] += sums.x;
+                d[1] += sums.y;
+                d[2] += sums.z;
+                d[3] += sums.w;
             });
         }
     }

@@ -8,14 +8,26 @@ namespace sm80 {
 // Each warp computes WARP_ROWS × 64 of a ROWS × COLUMNS tile, DEPTH of the reduction per stage. Every tile takes 48 KB,
 // so two blocks fit even sm_86's 99 KB, and one's epilogue hides behind the other's main loop.
 struct Tile128x128 {
-    static constexpr int ROWS = 128, COLUMNS = 128, DEPTH = 32, WARP_ROWS = 64, STAGES = 3;
+    static constexpr int ROWS = 128;
+    static constexpr int COLUMNS = 128;
+    static constexpr int DEPTH = 32;
+    static constexpr int WARP_ROWS = 64;
+    static constexpr int STAGES = 3;
 };
 struct Tile128x64 {
-    static constexpr int ROWS = 128, COLUMNS = 64, DEPTH = 32, WARP_ROWS = 32, STAGES = 4;
+    static constexpr int ROWS = 128;
+    static constexpr int COLUMNS = 64;
+    static constexpr int DEPTH = 32;
+    static constexpr int WARP_ROWS = 32;
+    static constexpr int STAGES = 4;
 };
-// For a few tokens, where reading the weights is the whole cost.
+// This one is for a few tokens, where reading the weights is the whole cost.
 struct Tile32x64 {
-    static constexpr int ROWS = 32, COLUMNS = 64, DEPTH = 64, WARP_ROWS = 16, STAGES = 4;
+    static constexpr int ROWS = 32;
+    static constexpr int COLUMNS = 64;
+    static constexpr int DEPTH = 64;
+    static constexpr int WARP_ROWS = 16;
+    static constexpr int STAGES = 4;
 };
 
 constexpr int WARP_COLUMNS = 64;
@@ -24,14 +36,18 @@ template <class Tile, class Epilogue>
 struct MainLoop {
     static constexpr Form F = Epilogue::FORM;
     static constexpr int WARPS_ACROSS = Tile::COLUMNS / WARP_COLUMNS;
-    static constexpr int WARPS = Tile::ROWS / Tile::WARP_ROWS * WARPS_ACROSS, THREADS = WARPS * WARP;
-    static constexpr int STRIPS = Tile::WARP_ROWS / STRIP_ROWS, TILES = WARP_COLUMNS / 8, SLICES = Tile::DEPTH / 16;
+    static constexpr int WARPS = Tile::ROWS / Tile::WARP_ROWS * WARPS_ACROSS;
+    static constexpr int THREADS = WARPS * WARP;
+    static constexpr int STRIPS = Tile::WARP_ROWS / STRIP_ROWS;
+    static constexpr int TILES = WARP_COLUMNS / 8;
+    static constexpr int SLICES = Tile::DEPTH / 16;
 
     template <bool Transposed, int Extent>
     using Operand = std::conditional_t<Transposed, SharedTile<Tile::DEPTH, Extent>, SharedTile<Extent, Tile::DEPTH>>;
     using A = Operand<A_IS_TRANSPOSED<F>, Tile::ROWS>;
     using B = Operand<B_IS_TRANSPOSED<F>, Tile::COLUMNS>;
-    static constexpr int STAGE_BYTES = A::BYTES + B::BYTES, SHARED_BYTES = Tile::STAGES * STAGE_BYTES;
+    static constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
+    static constexpr int SHARED_BYTES = Tile::STAGES * STAGE_BYTES;
     static_assert(2 * (SHARED_BYTES + 1024) <= 100 * 1024, "two blocks must fit an sm_86");
     static_assert(SLICES % 2 == 0, "the register buffers alternate within a stage");
 
@@ -39,10 +55,11 @@ struct MainLoop {
 
     // The operands of 16 steps of the reduction.
     struct Slice {
-        uint32_t a[STRIPS][4], b[TILES / 2][4];
+        uint32_t a[STRIPS][4];
+        uint32_t b[TILES / 2][4];
     };
 
-    // One job per block. A loop over jobs would keep the main loop's addresses in registers through the epilogue.
+    // A block runs one job, since a loop would keep the main loop's addresses in registers through the epilogue.
     static DEVICE void run(const Gemm& gemm, const typename Epilogue::Args& args) {
         const Schedule<F, Tile> schedule(gemm);
         if (blockIdx.x >= schedule.jobs) return wait_for_previous_kernel();
@@ -50,13 +67,16 @@ struct MainLoop {
         wait_for_previous_kernel();
 
         const int warp = warp_index();
-        const Origin place = {warp / WARPS_ACROSS * Tile::WARP_ROWS, warp % WARPS_ACROSS * WARP_COLUMNS};
+        const int warp_row = warp / WARPS_ACROSS * Tile::WARP_ROWS;
+        const int warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
+        const Origin place = {warp_row, warp_column};
         auto strip = [&](int i) { return schedule.strip(job, place.row + i * STRIP_ROWS, place.column); };
         unroll<STRIPS>([&](int i) { Epilogue::template prefetch<WARP_COLUMNS>(args, strip(i)); });
 
         Accumulators acc;
         start_from(acc, schedule.bias(job), strip(0).column);
-        multiply(acc, schedule, job, place, F == Form::Wgrad && owns_bias_gradient(strip(0)));
+        const bool sum_rows = F == Form::Wgrad && owns_bias_gradient(strip(0));
+        multiply(acc, schedule, job, place, sum_rows);
 
         if (strip(0).row >= schedule.row_end || strip(0).column >= gemm.columns) return;
         if (!join_splits(acc, gemm, job.split, job.tile * WARPS + warp)) return;
@@ -68,11 +88,16 @@ struct MainLoop {
                                 bool sum_rows) {
         const uint32_t ring = shared_base();
         auto next_stage = [](int offset) { return offset + STAGE_BYTES == SHARED_BYTES ? 0 : offset + STAGE_BYTES; };
-        int filling = 0, reading = 0, unrequested = job.steps;
+        // `filling` and `reading` are stages, as byte offsets in the ring.
+        int filling = 0;
+        int reading = 0;
+        int unrequested = job.steps;
 
         // Commits even when nothing is left, so that a fixed count of pending groups always means the same stage.
         auto request_stage = [&] {
-            if (unrequested-- > 0) {
+            const bool any_left = unrequested > 0;
+            unrequested--;
+            if (any_left) {
                 A{ring + filling}.template fill<THREADS>(schedule.gemm.a, schedule.a_origin(job));
                 B{ring + filling + A::BYTES}.template fill<THREADS>(schedule.gemm.b, schedule.b_origin(job));
                 schedule.advance(job);
@@ -101,14 +126,20 @@ struct MainLoop {
             unroll<SLICES>([&](int s) {
                 // The barrier comes a slice early, so that the next stage's first loads overlap this one's last mmas.
                 // It also frees the stage that the next request overwrites: all of it is in registers by now.
-                if (s == SLICES - 1) await_stage(), reading = next_stage(reading);
-                load(slices[(s + 1) % 2], (s + 1) % SLICES * 16);
+                if (s == SLICES - 1) {
+                    await_stage();
+                    reading = next_stage(reading);
+                }
+                const int next_depth = (s + 1) % SLICES * 16;
+                load(slices[(s + 1) % 2], next_depth);
                 if (s == 0) request_stage();
 
                 const Slice& slice = slices[s % 2];
                 unroll<TILES>([&](int j) {
+                    // One ldmatrix has loaded the operands of two tiles.
                     const uint32_t (&b)[4] = slice.b[j / 2];
-                    unroll<STRIPS>([&](int i) { mma(acc[i][j], slice.a[i], b[j % 2 * 2], b[j % 2 * 2 + 1]); });
+                    const int first = j % 2 * 2;
+                    unroll<STRIPS>([&](int i) { mma(acc[i][j], slice.a[i], b[first], b[first + 1]); });
                 });
                 if constexpr (F == Form::Wgrad) {
                     if (sum_rows) unroll<STRIPS>([&](int i) { mma(acc[i][TILES], slice.a[i], BF16_ONES, BF16_ONES); });

@@ -14,15 +14,18 @@ namespace sm90 {
 // for both, and L2 is asked for a third less.
 template <int Columns, bool PingPong = false, int Blocks = 1>
 struct TileOf {
-    static constexpr int BLOCKS = Blocks, BLOCK_ROWS = 128;
-    static constexpr int ROWS = BLOCKS * BLOCK_ROWS, COLUMNS = Columns, DEPTH = BOX;
+    static constexpr int BLOCKS = Blocks;
+    static constexpr int BLOCK_ROWS = 128;
+    static constexpr int ROWS = BLOCKS * BLOCK_ROWS;
+    static constexpr int COLUMNS = Columns;
+    static constexpr int DEPTH = BOX;
     static constexpr bool PING_PONG = PingPong;
     // The last tile of a row is computed only this wide, if that covers it. The 1,728 columns of a gated layer of 850
     // are then 6 · 256 + 192, and the 864 of its gradients 3 · 224 + 192.
     static constexpr int LAST_COLUMNS = Columns > 192 ? 192 : Columns;
 };
 using Tile128x256 = TileOf<256>;
-// For gradients only, as a gate's halves would not fit.
+// Only gradients use this one, as a gate's halves would not fit.
 using Tile128x224 = TileOf<224>;
 using Tile128x192 = TileOf<192>;
 using Tile128x128 = TileOf<128, true>;
@@ -33,13 +36,16 @@ using Tile256x224_multicast = TileOf<224, false, 2>;
 template <class Tile, class Epilogue>
 struct MainLoop {
     static constexpr Form F = Epilogue::FORM;
-    static constexpr bool TRANSPOSE_A = A_IS_TRANSPOSED<F>, TRANSPOSE_B = B_IS_TRANSPOSED<F>;
+    static constexpr bool TRANSPOSE_A = A_IS_TRANSPOSED<F>;
+    static constexpr bool TRANSPOSE_B = B_IS_TRANSPOSED<F>;
     // A wgmma reads whole spans of the swizzle.
     static constexpr int B_BOX_COLUMNS = Tile::COLUMNS % BOX == 0 ? BOX : BOX / 2;
     static constexpr int B_BOX_BYTES = BOX * B_BOX_COLUMNS * sizeof(bf16);
-    static constexpr int A_BOXES = Tile::BLOCK_ROWS / BOX, A_BYTES = A_BOXES * BOX_BYTES;
+    static constexpr int A_BOXES = Tile::BLOCK_ROWS / BOX;
+    static constexpr int A_BYTES = A_BOXES * BOX_BYTES;
     static_assert(F != Form::Forward || Tile::COLUMNS % 64 == 0, "forward epilogues take 64 columns at a time");
-    static constexpr int STRIPS = Tile::PING_PONG ? A_BOXES : 1, TILES = Tile::COLUMNS / 8;
+    static constexpr int STRIPS = Tile::PING_PONG ? A_BOXES : 1;
+    static constexpr int TILES = Tile::COLUMNS / 8;
     // The warps of all blocks that work on one tile.
     static constexpr int TILE_WARPS = Tile::ROWS / STRIP_ROWS / STRIPS;
     // Under ping-pong the whole epilogue is hidden already.
@@ -49,24 +55,31 @@ struct MainLoop {
     static constexpr int STAGE_BYTES = A_BYTES + Tile::COLUMNS * BOX * sizeof(bf16);
     using Stages = Ring<200 * 1024 / STAGE_BYTES, STAGE_BYTES>;
     static constexpr int STORES_AT = Stages::DATA_BYTES;
-    static constexpr int ONES_AT = STORES_AT + CONSUMERS * WARPGROUP_WARPS * TmaStore::WARP_BYTES, ONES_BYTES = 1024;
-    static constexpr int BARRIERS_AT = ONES_AT + ONES_BYTES, TURNS_AT = BARRIERS_AT + Stages::BARRIER_BYTES;
-    static constexpr int THREADS = sm90::THREADS, SHARED_BYTES = BOX_ALIGNMENT + TURNS_AT + Turns::BYTES;
+    static constexpr int ONES_AT = STORES_AT + CONSUMERS * WARPGROUP_WARPS * TmaStore::WARP_BYTES;
+    static constexpr int ONES_BYTES = 1024;
+    static constexpr int BARRIERS_AT = ONES_AT + ONES_BYTES;
+    static constexpr int TURNS_AT = BARRIERS_AT + Stages::BARRIER_BYTES;
+    static constexpr int THREADS = sm90::THREADS;
+    static constexpr int SHARED_BYTES = BOX_ALIGNMENT + TURNS_AT + Turns::BYTES;
     static_assert(SHARED_BYTES <= MAX_SHARED_BYTES && ONES_AT % BOX_ALIGNMENT == 0);
 
     using Accumulators = float[STRIPS][TILES + BIAS_TILES<F>][4];
 
     static DEVICE void run(const Gemm& gemm, const typename Epilogue::Args& args, const GemmMaps& maps) {
         const uint32_t shared = aligned_shared_base();
-        const int warp = warp_index(), consumer = warp / WARPGROUP_WARPS - 1;
+        const int warp = warp_index();
+        const int consumer = warp / WARPGROUP_WARPS - 1;
         Stages ring(shared, shared + BARRIERS_AT);
         Turns turns(shared + TURNS_AT, consumer);
         if (threadIdx.x == 0) {
-            prefetch_map(maps.a), prefetch_map(maps.b);
-            ring.init(TILE_WARPS), turns.init();
+            prefetch_map(maps.a);
+            prefetch_map(maps.b);
+            ring.init(TILE_WARPS);
+            turns.init();
         }
-        if (F == Form::Wgrad && threadIdx.x < ONES_BYTES / 4)
+        if (F == Form::Wgrad && threadIdx.x < ONES_BYTES / 4) {
             store_shared(shared + ONES_AT + 4 * threadIdx.x, BF16_ONES);
+        }
         fence_async_proxy();
         __syncthreads();
         if constexpr (Tile::BLOCKS > 1) share_barriers_with_cluster();
@@ -102,8 +115,9 @@ struct MainLoop {
     static DEVICE void produce(const Gemm& gemm, const GemmMaps& maps, Stages ring) {
         const Schedule<F, Tile> schedule(gemm);
         each_job(schedule, [&](Job job) {
-            const int b_boxes = (is_narrow(gemm, job) ? Tile::LAST_COLUMNS : Tile::COLUMNS) / B_BOX_COLUMNS;
-            for (; job.steps > 0; job.steps--, schedule.advance(job)) {
+            const int columns = is_narrow(gemm, job) ? Tile::LAST_COLUMNS : Tile::COLUMNS;
+            const int b_boxes = columns / B_BOX_COLUMNS;
+            while (job.steps > 0) {
                 const auto stage = ring.claim(A_BYTES + b_boxes * B_BOX_BYTES);
                 load_boxes<A_BOXES, TRANSPOSE_A>(stage.data, maps.a, schedule.a_origin(job), stage.full);
                 unroll<Tile::COLUMNS / B_BOX_COLUMNS>([&](int box) {
@@ -116,6 +130,8 @@ struct MainLoop {
                         load_box(target, maps.b, origin, stage.full);
                     }
                 });
+                job.steps--;
+                schedule.advance(job);
             }
         });
         // This also keeps the block alive for as long as its partner's warps arrive on its barriers.
@@ -126,6 +142,7 @@ struct MainLoop {
                                TmaStore& store, int consumer, int warp, uint32_t ones) {
         const Schedule<F, Tile> schedule(gemm);
         const int first_box = Tile::PING_PONG ? 0 : consumer;
+        // Under ping-pong, this is the consumer that takes the current job.
         int owner = 1;
         each_job(schedule, [&](const Job& job) {
             owner ^= 1;
@@ -136,8 +153,8 @@ struct MainLoop {
 
             Accumulators acc;
             start_from(acc, schedule.bias(job), job.column);
-            const Reduction reduction = {schedule, job, first_box, F == Form::Wgrad && owns_bias_gradient(strip(0)),
-                                         ones};
+            const bool sums_rows = F == Form::Wgrad && owns_bias_gradient(strip(0));
+            const Reduction reduction = {schedule, job, first_box, sums_rows, ones};
             // ptxas serialises wgmmas of two widths that share a loop.
             if (is_narrow(gemm, job)) {
                 reduction.template run<Tile::LAST_COLUMNS>(acc, ring, turns, masks);
@@ -187,7 +204,7 @@ struct MainLoop {
             if (F != Form::Wgrad) __builtin_assume(job.steps > 0);
             Job cursor = job;
             Barrier previous = {};
-            for (int step = 0; step < job.steps; step++, schedule.advance(cursor)) {
+            for (int step = 0; step < job.steps; step++) {
                 const auto stage = ring.receive();
                 // Widths are padded to half a box, so the last stage of a tap may be half empty.
                 const bool half_empty = F != Form::Wgrad && cursor.depth + BOX > schedule.gemm.a.columns;
@@ -203,6 +220,7 @@ struct MainLoop {
                 if (step > 0) release(previous);
                 previous = stage.empty;
                 masks.draw_next();
+                schedule.advance(cursor);
             }
             if (Tile::PING_PONG) turns.hand_over();
             wgmma_wait<0>();

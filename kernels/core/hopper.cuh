@@ -5,12 +5,16 @@
 
 namespace sm90 {
 
-constexpr int WARPGROUP_WARPS = 4, WARPGROUP = WARPGROUP_WARPS * WARP, CONSUMERS = 2;
+constexpr int WARPGROUP_WARPS = 4;
+constexpr int WARPGROUP = WARPGROUP_WARPS * WARP;
+constexpr int CONSUMERS = 2;
 constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP;
 constexpr int MAX_SHARED_BYTES = 227 * 1024;
 
 // A TMA load is a box of 64 × 64 with the 128-byte swizzle or, for one tile's sake, half as wide with the 64-byte one.
-constexpr int BOX = 64, BOX_BYTES = BOX * BOX * sizeof(bf16), BOX_SLICES = BOX / 16;
+constexpr int BOX = 64;
+constexpr int BOX_BYTES = BOX * BOX * sizeof(bf16);
+constexpr int BOX_SLICES = BOX / 16;
 
 // The swizzle is a function of the address, so boxes must start where its pattern does.
 constexpr int BOX_ALIGNMENT = 1024;
@@ -27,7 +31,7 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// Four 8×8 matrices; lane l names row l % 8 of matrix l / 8.
+// Stores four 8×8 matrices. Lane l names row l % 8 of matrix l / 8.
 DEVICE void store_matrices(uint32_t address, const uint32_t (&r)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]),
                  "r"(r[1]), "r"(r[2]), "r"(r[3])
@@ -66,11 +70,12 @@ struct Barrier {
         }
     }
 
-    // About 40 seconds: far more than a wait takes even under ncu or compute-sanitizer.
+    // It traps after about 40 seconds, which is far more than a wait takes even under ncu or compute-sanitizer.
     DEVICE void wait_or_trap(uint32_t parity) const {
         constexpr long long PATIENCE_CYCLES = 1ll << 36;
         if (try_wait(parity)) return;
-        for (long long start = clock64(); !try_wait(parity);) {
+        const long long start = clock64();
+        while (!try_wait(parity)) {
             if (clock64() - start > PATIENCE_CYCLES) __trap();
         }
     }
@@ -110,7 +115,8 @@ DEVICE void load_boxes(uint32_t target, const TensorMap& map, Origin origin, Bar
 template <int Stages, int StageBytes>
 class Ring {
 public:
-    static constexpr int DATA_BYTES = Stages * StageBytes, BARRIER_BYTES = 2 * Stages * Barrier::BYTES;
+    static constexpr int DATA_BYTES = Stages * StageBytes;
+    static constexpr int BARRIER_BYTES = 2 * Stages * Barrier::BYTES;
 
     struct Stage {
         uint32_t data;
@@ -120,18 +126,21 @@ public:
     DEVICE Ring(uint32_t data, uint32_t barriers) : data(data), barriers(barriers) {}
 
     DEVICE void init(int releasing_warps) const {
-        unroll<Stages>([&](int i) { stage(i).full.init(1), stage(i).empty.init(releasing_warps); });
+        unroll<Stages>([&](int i) {
+            stage(i).full.init(1);
+            stage(i).empty.init(releasing_warps);
+        });
     }
 
-    // Producer: the next stage, once it is free. The caller then says how many bytes `full` is to expect.
+    // Gives the producer the next stage, once it is free. The caller then says how many bytes `full` is to expect.
     DEVICE Stage await_free() {
         Stage next = stage(index);
         next.empty.wait_or_trap(parity ^ 1);
-        step();
+        advance();
         return next;
     }
 
-    // The same, for a caller that loads exactly `bytes` into it.
+    // Does the same for a caller that loads exactly `bytes` into it.
     DEVICE Stage claim(int bytes = StageBytes) {
         Stage next = await_free();
         next.full.arrive_expecting(bytes);
@@ -142,11 +151,11 @@ public:
         for (int i = 0; i < Stages; i++) await_free();
     }
 
-    // Consumer: the next stage, once it has landed. Each warp arrives on `empty` when its wgmmas have retired.
+    // Gives a consumer the next stage, once it has landed. Each warp arrives on `empty` when its wgmmas have retired.
     DEVICE Stage receive() {
         Stage next = stage(index);
         next.full.wait(parity);
-        step();
+        advance();
         return next;
     }
 
@@ -161,11 +170,19 @@ public:
     }
 
 private:
-    DEVICE void step() {
-        if (++index == Stages) index = 0, parity ^= 1;
+    DEVICE void advance() {
+        index++;
+        if (index == Stages) {
+            index = 0;
+            parity ^= 1;
+        }
     }
 
-    uint32_t data, barriers, index = 0, parity = 0;
+    // The addresses in shared memory of the first stage and of its barriers.
+    uint32_t data, barriers;
+    uint32_t index = 0;
+    // It flips with each trip around the ring.
+    uint32_t parity = 0;
 };
 
 // Makes the two consumers use the tensor cores in turn, so that each one's epilogue overlaps the other's wgmmas.
@@ -178,8 +195,16 @@ public:
           theirs{barriers + (~consumer & 1) * Barrier::BYTES},
           parity(consumer == 0) {}
 
-    DEVICE void init() const { mine.init(WARPGROUP_WARPS), theirs.init(WARPGROUP_WARPS); }
-    DEVICE void wait() { mine.wait(parity), parity ^= 1; }
+    DEVICE void init() const {
+        mine.init(WARPGROUP_WARPS);
+        theirs.init(WARPGROUP_WARPS);
+    }
+
+    DEVICE void wait() {
+        mine.wait(parity);
+        parity ^= 1;
+    }
+
     DEVICE void hand_over() const { theirs.arrive_for_warp(); }
 
 private:
@@ -190,8 +215,9 @@ private:
 // How an epilogue writes a bf16 output on Hopper: stmatrix into one of the warp's own buffers, then TMA. Warps never
 // wait for each other, and the stores drain while the next tile is multiplied.
 class TmaStore {
-    static constexpr int BUFFERS = 3, ROW_BYTES = FRAGMENT_COLUMNS * sizeof(bf16),
-                         BUFFER_BYTES = STRIP_ROWS * ROW_BYTES;
+    static constexpr int BUFFERS = 3;
+    static constexpr int ROW_BYTES = FRAGMENT_COLUMNS * sizeof(bf16);
+    static constexpr int BUFFER_BYTES = STRIP_ROWS * ROW_BYTES;
 
 public:
     static constexpr int WARP_BYTES = BUFFERS * BUFFER_BYTES;
@@ -202,7 +228,9 @@ public:
         uint32_t buffer = buffers + next * BUFFER_BYTES;
         next = next + 1 == BUFFERS ? 0 : next + 1;
         wait_until_read<BUFFERS - 1>();
-        int row = lane_index() % 8, chunk = lane_index() / 8 ^ row / 2;  // the 64-byte swizzle
+        const int row = lane_index() % 8;
+        // The 64-byte swizzle permutes a row's four chunks of 16 bytes.
+        const int chunk = (lane_index() / 8) ^ (row / 2);
         unroll<2>(
             [&](int half) { store_matrices(buffer + (row + 8 * half) * ROW_BYTES + 16 * chunk, packed.at[half]); });
         fence_async_proxy();
@@ -222,7 +250,8 @@ public:
     }
 
 private:
-    uint32_t buffers, next = 0;
+    uint32_t buffers;
+    uint32_t next = 0;
     const TensorMap* maps;
 };
 

@@ -56,7 +56,7 @@ DEVICE uint32_t pack_pair(float low, float high) {
 DEVICE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_half(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
 
-// Over each aligned group of Lanes lanes; every lane gets the result.
+// These two reduce each aligned group of Lanes lanes, and every lane gets the result.
 template <int Lanes>
 DEVICE float lane_sum(float x) {
 #pragma unroll
@@ -115,9 +115,9 @@ DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void prefetch_cache_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Four 8×8 matrices; lane l names row l % 8 of matrix l / 8.
+// Loads four 8×8 matrices. Lane l names row l % 8 of matrix l / 8.
 template <bool Transposed>
 DEVICE void load_matrices(uint32_t (&r)[4], uint32_t address) {
     if constexpr (Transposed) {

@@ -56,13 +56,17 @@ struct Schedule {
     }
 
     DEVICE Job job(unsigned tile, unsigned split) const {
-        unsigned band = tile / (BAND * column_tiles), in_band = tile % (BAND * column_tiles);
+        unsigned band = tile / (BAND * column_tiles);
+        unsigned in_band = tile % (BAND * column_tiles);
         unsigned height = min(BAND, row_tiles - int(band) * BAND);
-        unsigned row_tile = band * BAND + in_band % height, column_tile = in_band / height;
+        unsigned row_tile = band * BAND + in_band % height;
+        unsigned column_tile = in_band / height;
 
         unsigned steps = steps_per_tap * (F == Form::Wgrad ? 1 : gemm.taps);
-        unsigned first = steps * split / gemm.splits, end = steps * (split + 1) / gemm.splits;
-        Job job = {int(tile), int(split), row_begin + int(row_tile) * Tile::ROWS, 0, int(end - first)};
+        unsigned first = steps * split / gemm.splits;
+        unsigned end = steps * (split + 1) / gemm.splits;
+        const int row = row_begin + int(row_tile) * Tile::ROWS;
+        Job job = {int(tile), int(split), row, 0, int(end - first)};
         if constexpr (F == Form::Wgrad) {
             job.column = column_tile / gemm.taps * Tile::COLUMNS;
             job.tap = column_tile % gemm.taps;
@@ -77,7 +81,10 @@ struct Schedule {
 
     DEVICE void advance(Job& job) const {
         job.depth += Tile::DEPTH;
-        if (F != Form::Wgrad && job.depth >= gemm.a.columns) job.depth = 0, job.tap++;
+        if (F != Form::Wgrad && job.depth >= gemm.a.columns) {
+            job.depth = 0;
+            job.tap++;
+        }
     }
 
     DEVICE Origin a_origin(const Job& job) const {
@@ -144,7 +151,8 @@ DEVICE bool join_splits(float (&acc)[Strips][Tiles][4], const Gemm& gemm, int sp
 
     __threadfence();
     __syncwarp();
-    unsigned ticket = lane_index() == 0 ? atomicInc(gemm.tickets + warp_slot, gemm.splits - 1) : 0;
+    unsigned ticket = 0;
+    if (lane_index() == 0) ticket = atomicInc(gemm.tickets + warp_slot, gemm.splits - 1);
     if (__shfl_sync(ALL_LANES, ticket, 0) != gemm.splits - 1) return false;
     __syncwarp();
     __threadfence();
@@ -154,7 +162,10 @@ DEVICE bool join_splits(float (&acc)[Strips][Tiles][4], const Gemm& gemm, int sp
     for (int other = 0; other < gemm.splits; other++) {
         each_tile(other, [](float (&d)[4], float4* partial) {
             float4 sum = __ldcg(partial);
-            d[0] += sum.x, d[1] += sum.y, d[2] += sum.z, d[3] += sum.w;
+            d[0] += sum.x;
+            d[1] += sum.y;
+            d[2] += sum.z;
+            d[3] += sum.w;
         });
     }
     return true;
@@ -166,9 +177,13 @@ template <class Epilogue, int Strips, int Tiles, class Store>
 DEVICE void finish_strips(const typename Epilogue::Args& args, Strip strip, int spacing, float (&acc)[Strips][Tiles][4],
                           Store& store) {
 #pragma unroll 1
-    for (int done = 0; done < Strips && strip.row < strip.row_end; done++, strip.row += spacing) {
+    for (int done = 0; done < Strips && strip.row < strip.row_end; done++) {
         Epilogue::finish(args, strip, acc[0], store);
-        unroll<(Strips - 1) * Tiles>(
-            [&](int i) { unroll<4>([&](int j) { acc[i / Tiles][i % Tiles][j] = acc[i / Tiles + 1][i % Tiles][j]; }); });
+        unroll<(Strips - 1) * Tiles>([&](int i) {
+            const int to_strip = i / Tiles;
+            const int tile = i % Tiles;
+            unroll<4>([&](int j) { acc[to_strip][tile][j] = acc[to_strip + 1][tile][j]; });
+        });
+        strip.row += spacing;
     }
 }

@@ -5,7 +5,8 @@
 
 template <int Rows, int Columns>
 struct SharedTile {
-    static constexpr int CHUNKS = Columns / 8;  // of 16 bytes, per row
+    // A row has this many chunks of 16 bytes.
+    static constexpr int CHUNKS = Columns / 8;
     static constexpr int BYTES = Rows * Columns * sizeof(bf16);
     static_assert(CHUNKS == 4 || CHUNKS % 8 == 0, "the swizzle covers rows of 64 bytes, or of a multiple of 128");
 
@@ -13,7 +14,10 @@ struct SharedTile {
 
     // The XOR sends one chunk of any eight consecutive rows to eight different groups of banks.
     DEVICE uint32_t address(unsigned row, unsigned chunk) const {
-        return base + (row * CHUNKS + chunk / 8 * 8 + (chunk % 8 ^ (CHUNKS == 4 ? row >> 1 & 3 : row & 7))) * 16;
+        const unsigned group_start = row * CHUNKS + chunk / 8 * 8;
+        const unsigned in_group = chunk % 8;
+        const unsigned swizzle = CHUNKS == 4 ? (row >> 1) & 3 : row & 7;
+        return base + (group_start + (in_group ^ swizzle)) * 16;
     }
 
     // The rows from `row` on. A multiple of 8 keeps the swizzle, which is then a function of the lane alone and need
@@ -26,7 +30,8 @@ struct SharedTile {
         constexpr int ROWS_PER_PASS = Threads / CHUNKS;
         static_assert(Threads % CHUNKS == 0 && Rows % ROWS_PER_PASS == 0 && ROWS_PER_PASS % 8 == 0,
                       "threads must cover the tile evenly");
-        int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+        int row = threadIdx.x / CHUNKS;
+        int chunk = threadIdx.x % CHUNKS;
         unsigned rows_inside = origin.column + 8 * chunk < matrix.columns ? matrix.rows : 0;
         const bf16* source = element(matrix, origin.row + row, origin.column + 8 * chunk);
         unroll<Rows / ROWS_PER_PASS>([&](int pass) {
@@ -51,10 +56,16 @@ struct SharedTile {
 private:
     // The two orders in which ldmatrix can take the quarters of a 16×16 block.
     DEVICE uint32_t down_first(int row, int column) const {
-        return from_row(row).address(lane_index() % 16, column / 8 ^ lane_index() / 16);
+        const SharedTile block = from_row(row);
+        const int lane_row = lane_index() % 16;
+        const int chunk = (column / 8) ^ (lane_index() / 16);
+        return block.address(lane_row, chunk);
     }
 
     DEVICE uint32_t across_first(int row, int column) const {
-        return from_row(row).address(lane_index() % 8 + lane_index() / 16 * 8, column / 8 ^ lane_index() / 8 % 2);
+        const SharedTile block = from_row(row);
+        const int lane_row = lane_index() % 8 + lane_index() / 16 * 8;
+        const int chunk = (column / 8) ^ (lane_index() / 8 % 2);
+        return block.address(lane_row, chunk);
     }
 };

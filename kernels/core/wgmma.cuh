@@ -14,10 +14,14 @@ template <bool Transposed, int BoxColumns = BOX, int StackedRows = BOX>
 DEVICE uint64_t descriptor(uint32_t address, int slice) {
     static_assert(BoxColumns == BOX || (Transposed && BoxColumns == BOX / 2), "a row is one span of the swizzle");
     constexpr uint32_t ROW_BYTES = BoxColumns * sizeof(bf16);
-    constexpr uint64_t LEADING_OFFSET = Transposed ? StackedRows * ROW_BYTES : 16, STRIDE_OFFSET = 8 * ROW_BYTES;
+    constexpr uint64_t LEADING_OFFSET = Transposed ? StackedRows * ROW_BYTES : 16;
+    constexpr uint64_t STRIDE_OFFSET = 8 * ROW_BYTES;
     constexpr uint64_t SWIZZLE = ROW_BYTES == 128 ? 1 : 2;
-    constexpr uint64_t LAYOUT = LEADING_OFFSET / 16 << 16 | STRIDE_OFFSET / 16 << 32 | SWIZZLE << 62;
-    return LAYOUT | ((address & 0x3ffff) / 16 + slice * (Transposed ? 16 * ROW_BYTES : 32) / 16);
+    constexpr uint32_t SLICE_BYTES = Transposed ? 16 * ROW_BYTES : 32;
+    // A descriptor counts addresses and offsets in units of 16 bytes.
+    constexpr uint64_t LAYOUT = (LEADING_OFFSET / 16) << 16 | (STRIDE_OFFSET / 16) << 32 | SWIZZLE << 62;
+    const uint32_t start = (address & 0x3ffff) / 16 + slice * SLICE_BYTES / 16;
+    return LAYOUT | start;
 }
 
 // Orders earlier register writes before the next wgmma.
@@ -34,11 +38,13 @@ DEVICE void wgmma_wait() {
 template <int Strips, int Tiles>
 DEVICE void pin(float (&acc)[Strips][Tiles][4]) {
     unroll<Strips * Tiles * 4>([&](int i) {
-        asm volatile("" : "+f"(acc[i / 4 / Tiles][i / 4 % Tiles][i % 4])::"memory");
+        const int strip = i / 4 / Tiles;
+        const int tile = i / 4 % Tiles;
+        asm volatile("" : "+f"(acc[strip][tile][i % 4])::"memory");
     });
 }
 
-// The same for an operand in registers, which a wgmma reads until it retires.
+// This does the same for an operand in registers, which a wgmma reads until it retires.
 template <int Slices>
 DEVICE void pin(uint32_t (&operand)[Slices][4]) {
     unroll<Slices * 4>([&](int i) { asm volatile("" : "+r"(operand[i / 4][i % 4])::"memory"); });
