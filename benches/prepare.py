@@ -1,11 +1,13 @@
-"""Times `gcnn prepare` beside `wc -w`: `prepare.py GCNN MEGABYTES...`.
+"""Times `gcnn prepare` beside `wc -w`, and perhaps another build.
+
+`prepare.py GCNN MEGABYTES... [--tokenizer UNIT] [--baseline GCNN]`.
 
 The text is seeded. It has 800,000 distinct words with Zipf's frequencies, the frequent ones short, in lines of 25 words
 on average. It is written to the temporary folder, and both programs read it from the page cache. Needs NumPy.
 """
 
+import argparse
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,7 @@ from typing import NamedTuple
 
 DISTINCT_WORDS = 800_000
 RUNS = 3
+HEADER = "| Program | Text | Time | CPU time | Peak memory |\n| --- | --: | --: | --: | --: |"
 
 
 class Cost(NamedTuple):
@@ -63,27 +66,46 @@ def measure(command: list[str]) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak_bytes / 1e6)
 
 
-def compare(gcnn: str, megabytes: int) -> str:
-    """A row of the table: the fastest run of each program, and the most memory of any."""
+def measure_prepare(gcnn: str, text: Path, *flags: str) -> Cost:
+    with tempfile.TemporaryDirectory() as data:
+        return measure([gcnn, "prepare", "--train", str(text), "--out", data, *flags])
+
+
+def row(name: str, text: Path, costs: list[Cost]) -> str:
+    """The best time of each kind, and the most memory if that was measured."""
+    seconds, cpu_seconds, peaks = zip(*costs, strict=True)
+    memory = f"{max(peaks):.0f} MB" if max(peaks) else ""
+    megabytes = text.stat().st_size / 1e6
+    return f"| {name} | {megabytes:,.0f} MB | {min(seconds):.2f} s | {min(cpu_seconds):.2f} s | {memory} |"
+
+
+def compare(builds: dict[str, str], megabytes: int, tokenizer: str) -> None:
+    """The programs take turns, so that other work on the machine falls on all of them."""
+    costs: dict[str, list[Cost]] = {name: [] for name in [*builds, "`wc -w`"]}
     with tempfile.TemporaryDirectory() as folder:
-        text, data = Path(folder, "text"), Path(folder, "data")
+        text = Path(folder, "text")
         with ProcessPoolExecutor(1) as writer:
             writer.submit(write_text, text, megabytes).result()
-        counts, prepares = [], []
         for _ in range(RUNS):
-            counts.append(measure(["wc", "-w", str(text)]))
-            prepares.append(measure([gcnn, "prepare", "--train", str(text), "--out", str(data)]))
-            shutil.rmtree(data)
-    wc, prepare, peak = min(counts), min(prepares), max(cost.peak_megabytes for cost in prepares)
-    return (
-        f"| {megabytes:,} MB | {prepare.seconds:.2f} s | {prepare.cpu_seconds:.2f} s | {peak:.0f} MB "
-        f"| {wc.seconds:.2f} s | {prepare.seconds / wc.seconds:.1f} |"
-    )
+            costs["`wc -w`"].append(measure(["wc", "-w", str(text)]))
+            for name, gcnn in builds.items():
+                costs[name].append(measure_prepare(gcnn, text, "--tokenizer", tokenizer))
+        for name, runs in costs.items():
+            print(row(name, text, runs), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gcnn")
+    parser.add_argument("megabytes", type=int, nargs="+")
+    parser.add_argument("--tokenizer", default="whitespace")
+    parser.add_argument("--baseline", metavar="GCNN", help="another build to time")
+    args = parser.parse_args()
+    builds = {"`gcnn prepare`": args.gcnn} | ({"the baseline": args.baseline} if args.baseline else {})
+    print(HEADER)
+    for megabytes in args.megabytes:
+        compare(builds, megabytes, args.tokenizer)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3:
-        sys.exit(__doc__)
-    print("| Text | `prepare` | Its CPU time | Peak memory | `wc -w` | Ratio |\n| --: | --: | --: | --: | --: | --: |")
-    for size in sys.argv[2:]:
-        print(compare(sys.argv[1], int(size)), flush=True)
+    main()

@@ -37,6 +37,14 @@ impl Staged {
         Ok(Staged { file, destination: destination.to_owned() })
     }
 
+    /// One that has on the disk all that `write` writes.
+    pub fn holding(destination: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Staged> {
+        let staged = Staged::new(destination)?;
+        staged.write(write)?;
+        staged.file().sync_all().map_err(Error::io(destination))?;
+        Ok(staged)
+    }
+
     /// Open for reading and writing.
     pub fn file(&self) -> &File {
         self.file.as_file()

@@ -30,15 +30,17 @@ mod model;
 pub mod plot;
 mod random;
 mod ranks;
+mod stored;
 mod tape;
 mod tensor;
+mod text;
 pub mod train;
 
 pub use backend::{Device, Engine, Kernels, Options, Precision, Step, StepReport};
 #[doc(hidden)]
 pub use bench::kernel::paper as paper_kernels;
 pub use error::{Error, Result};
-pub use infer::{Evaluation, Generated, Line, Sampling, Score, Scoring, State};
+pub use infer::{Evaluation, Generated, Line, Oov, Sampling, Score, Scoring, State};
 pub use model::{Config, Layer, Layers, Model, import_fairseq};
 pub use tape::{Gate, Network, Tape};
 pub use tensor::{Array, Tensor};

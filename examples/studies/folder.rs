@@ -28,7 +28,7 @@ struct Versioned<T> {
 pub fn claim(out: &Path, data: &Path, settings: &Settings) -> Result<()> {
     let path = out.join(MANIFEST);
     // The fingerprints cover each split's text and the vocabulary.
-    let splits = read_json::<Value>(&data.join("dataset.json"))?["splits"].take();
+    let splits = read_value(&data.join("dataset.json"))?["splits"].take();
     // By way of text, where an f32 keeps its short form.
     let settings: Value = serde_json::from_str(&serde_json::to_string(settings)?)?;
     let refuse = |problem: &str| Err(about(out)(format!("{problem}; choose another --out")).into());
@@ -51,8 +51,13 @@ pub fn claim(out: &Path, data: &Path, settings: &Settings) -> Result<()> {
     }
 }
 
+fn read_value(path: &Path) -> Result<Value> {
+    Ok(serde_json::from_slice(&fs::read(path).map_err(about(path))?).map_err(about(path))?)
+}
+
+/// Reads a file that this program has written.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let value: Value = serde_json::from_slice(&fs::read(path).map_err(about(path))?).map_err(about(path))?;
+    let value = read_value(path)?;
     if value["version"] != VERSION {
         return Err(about(path)(format!("has version {}, and this program reads {VERSION}", value["version"])).into());
     }

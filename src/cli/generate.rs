@@ -1,5 +1,6 @@
 //! `gcnn generate`: continues a prompt.
 
+use std::mem;
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -62,8 +63,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     sampling.check()?;
     let model = args.device.load(Description::open(&args.model)?, &args.model)?;
     let vocabulary = model.vocabulary();
-    let mut prompt = Vec::new();
-    let oov = vocabulary.encode_into(&args.prompt, &mut prompt);
+    let (prompt, oov) = vocabulary.encode_prompt(&args.prompt);
     unknown::warn_if_many(oov as u64, prompt.len() as u64);
 
     if output.json {
@@ -72,12 +72,14 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
         return output.record(&Record { text, words, token_logprobs });
     }
     let mut line = Vec::new();
+    // Only the first line goes on from the prompt.
+    let mut before = args.prompt.as_str();
     for token in Generator::new(&model, &args.prompt, &sampling)? {
         line.push(token?.0);
         if line.ends_with(&[Vocabulary::EOS]) {
-            output.text(vocabulary.decode(&std::mem::take(&mut line)))?;
+            output.text(vocabulary.decode_after(mem::take(&mut before), &mem::take(&mut line)))?;
             output.flush()?;
         }
     }
-    output.line(vocabulary.decode(&line))
+    output.line(vocabulary.decode_after(before, &line))
 }

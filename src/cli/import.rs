@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::output::{Output, grouped};
-use crate::data::{Tokenizer, Unit, Vocabulary};
+use super::prepare::TokenizerArg;
 use crate::error::Result;
 use crate::model::import;
 
@@ -20,21 +20,21 @@ Examples:
 pub(super) struct Args {
     /// The .pt file; nothing in it is run
     checkpoint: PathBuf,
-    /// The dict.txt that it was trained with
+    /// The dict.txt that it was trained with, or its folder, or wav2letter's .vocab
     dict: PathBuf,
     /// The folder to write
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
-    /// How the model will split text
-    #[arg(long, value_enum, default_value_t)]
-    tokenizer: Unit,
+    /// How the model will split text: whitespace, words, chars, or the file that made its subwords [default: whitespace]
+    #[arg(long, value_name = "UNIT|FILE", value_parser = TokenizerArg::parse)]
+    tokenizer: Option<TokenizerArg>,
     /// Have the model put text into lower case first
     #[arg(long)]
     lowercase: bool,
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let vocabulary = Vocabulary::from_dict(&args.dict, Tokenizer::new(args.tokenizer, args.lowercase))?;
+    let vocabulary = TokenizerArg::open_vocabulary(args.tokenizer.as_ref(), args.lowercase, &args.dict)?;
     let model = import(&args.checkpoint, vocabulary.into(), &args.out)?;
     let (network, out) = (model.network()?, args.out.to_string_lossy());
     let (parameters, vocab_size, mode) = (network.parameter_count(), model.vocabulary.len(), model.mode);

@@ -1,7 +1,7 @@
 //! Results on stdout, as text or as JSON Lines, and notes on stderr.
 
 use std::fmt::Display;
-use std::io::{self, BufWriter, Stdout, Write};
+use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
 use std::path::Path;
 
 use serde::Serialize;
@@ -16,11 +16,12 @@ pub(super) struct Output {
     /// Whether `--json` was given.
     pub json: bool,
     stdout: BufWriter<Stdout>,
+    is_terminal: bool,
 }
 
 impl Output {
     pub fn new(json: bool) -> Output {
-        Output { json, stdout: BufWriter::new(io::stdout()) }
+        Output { json, stdout: BufWriter::new(io::stdout()), is_terminal: io::stdout().is_terminal() }
     }
 
     /// One result: `record` under `--json`, and otherwise `text`.
@@ -30,6 +31,9 @@ impl Output {
 
     /// One line of JSON.
     pub fn record(&mut self, record: &impl Serialize) -> Result<()> {
+        if self.is_terminal {
+            return self.line(serde_json::to_string(record).map_err(|error| failed(error.into()))?);
+        }
         serde_json::to_writer(&mut self.stdout, record).map_err(|error| failed(error.into()))?;
         self.line("")
     }
@@ -40,6 +44,9 @@ impl Output {
 
     /// Text that does not end its line.
     pub fn text(&mut self, text: impl Display) -> Result<()> {
+        if self.is_terminal {
+            return self.stdout.write_all(harmless(text).as_bytes()).map_err(failed);
+        }
         write!(self.stdout, "{text}").map_err(failed)
     }
 
@@ -59,7 +66,20 @@ pub(super) fn is_closed_pipe(error: &Error) -> bool {
 
 /// A line on stderr. Unlike `eprintln!`, it does not panic if nobody is reading.
 pub(super) fn note(text: impl Display) {
-    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+    let _ = io::stderr().write_all(harmless(format_args!("{text}\n")).as_bytes());
+}
+
+/// `text` with its control characters written out, so that a corpus cannot steer the terminal. JSON stays valid.
+fn harmless(text: impl Display) -> String {
+    let mut shown = String::new();
+    for character in text.to_string().chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            shown += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
 }
 
 /// `1234567` as `1,234,567`.

@@ -1,28 +1,34 @@
 //! `gcnn prepare`: turns text into a vocabulary and token shards.
 
+mod format;
+mod vocabulary;
+
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
 use super::output::{Output, grouped};
 use super::progress::Progress;
 use super::unknown::{warn_if_many, warn_with_advice};
-use crate::data::{self, Dataset, PrepareOptions, Split, SplitName, Tokenizer, Unit, Vocabulary};
+use crate::data::{self, Dataset, PrepareOptions, Split, SplitName};
 use crate::error::Result;
+pub(super) use format::FormatArgs;
+pub(super) use vocabulary::{TokenizerArg, VocabularyArgs};
 
 const EXAMPLES: &str = "\
 Examples:
   gcnn prepare --train train.txt --valid valid.txt --test test.txt --out data/ptb
   gcnn prepare --train news/*.gz --valid heldout.txt --min-count 3 --out data/news
-  gcnn prepare --train book.txt --tokenizer words --lowercase --out data/book
+  gcnn prepare --train wikitext-103 --out data/wiki
+  gcnn prepare --train book.txt --tokenizer bpe --out data/book
+  gcnn prepare --train web.jsonl.zst --field content --tokenizer tokenizer.json --out data/web
   gcnn prepare --train more.txt --vocab runs/1 --out data/more";
 
 /// Turn text into a vocabulary and token shards
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The training text, plain or gzipped; - is stdin
+    /// The training text, plain or compressed, or a folder of splits; - is stdin
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     train: Vec<PathBuf>,
     /// The validation text
@@ -34,55 +40,20 @@ pub(super) struct Args {
     /// The folder to write
     #[arg(long, value_name = "DATA")]
     out: PathBuf,
-    /// Keep the ids of a model, a prepared folder or a fairseq dict.txt
-    #[arg(long, value_name = "FROM", conflicts_with_all = ["max_vocab", "min_count"])]
-    vocab: Option<PathBuf>,
+    #[command(flatten)]
+    format: FormatArgs,
     #[command(flatten)]
     words: VocabularyArgs,
 }
 
-/// How text becomes a new vocabulary.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Vocabulary")]
-pub(super) struct VocabularyArgs {
-    /// What counts as one token
-    #[arg(long, value_enum, value_name = "UNIT")]
-    tokenizer: Option<Unit>,
-    /// Put the text into lower case
-    #[arg(long)]
-    lowercase: bool,
-    /// Keep the N most frequent entries, the four markers included
-    #[arg(long, value_name = "N")]
-    max_vocab: Option<usize>,
-    /// Keep the words that occur at least N times
-    #[arg(long, value_name = "N")]
-    min_count: Option<u64>,
-}
-
-impl VocabularyArgs {
-    pub fn is_given(&self) -> bool {
-        self.names_tokenizer() || self.max_vocab.is_some() || self.min_count.is_some()
-    }
-
-    /// `options`, with what was given in place of its settings.
-    pub fn apply(&self, options: PrepareOptions) -> PrepareOptions {
-        let tokenizer = Tokenizer::new(self.tokenizer.unwrap_or(options.tokenizer.unit), self.lowercase);
-        let min_count = self.min_count.unwrap_or(options.min_count);
-        PrepareOptions { tokenizer, max_vocab: self.max_vocab, min_count, ..options }
-    }
-
-    fn names_tokenizer(&self) -> bool {
-        self.tokenizer.is_some() || self.lowercase
-    }
-}
-
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let mut options =
-        args.words.apply(PrepareOptions { valid: args.valid, test: args.test, ..PrepareOptions::new(args.train) });
-    if let Some(from) = &args.vocab {
-        let tokenizer = args.words.names_tokenizer().then_some(options.tokenizer);
-        options = options.with_vocabulary(Arc::new(Vocabulary::open(from, tokenizer)?));
-    }
+    let format = args.format.format()?;
+    let found = match &args.train[..] {
+        [folder] if folder.is_dir() => PrepareOptions::for_path(folder)?,
+        files => PrepareOptions::new(files),
+    };
+    let files = PrepareOptions { valid: args.valid.or(found.valid), test: args.test.or(found.test), format, ..found };
+    let options = args.words.apply(files)?;
     let dataset = Dataset::prepare(&options, &args.out, show_reading())?;
     warn_of_unknown_words(&dataset, &options);
 
@@ -116,6 +87,7 @@ pub(super) fn warn_of_unknown_words(dataset: &Dataset, options: &PrepareOptions)
         let (unknown, words) = (split.oov(), split.tokens() - split.lines());
         match options.vocabulary {
             Some(_) => warn_if_many(unknown, words),
+            None if options.tokenizer_file.is_some() => warn_if_many(unknown, words),
             None if name == SplitName::Train => {
                 warn_with_advice(unknown, words, "--min-count or --max-vocab left them out")
             }

@@ -12,12 +12,12 @@ use xxhash_rust::xxh3::Xxh3;
 use super::device::{DeviceArgs, announce};
 use super::job::{Signals, give_up, options_for};
 use super::output::{Output, grouped, note};
-use super::prepare::{VocabularyArgs, show_reading, warn_of_unknown_words};
+use super::prepare::{FormatArgs, VocabularyArgs, show_reading, warn_of_unknown_words};
 use super::progress::Progress;
 use super::recipe::{RecipeArgs, describe};
 use super::shape::{Cutoffs, ShapeArgs};
 use crate::backend::{Engine, Options, Room, probe};
-use crate::data::{Dataset, PrepareOptions, SplitName, Vocabulary};
+use crate::data::{Dataset, PrepareOptions, Split, SplitName, Vocabulary};
 use crate::error::{Error, Result, ensure};
 use crate::infer::Sampling;
 use crate::model::{Config, Description, Model};
@@ -38,7 +38,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// A prepared folder, a folder with train.txt and valid.txt, or one text file [default: the built-in corpus]
+    /// A prepared folder, a folder of splits such as train.txt and valid.txt, or one text file [default: the built-in corpus]
     data: Option<PathBuf>,
     /// The folder for the model, its checkpoint and its metrics [default: the next free runs/N]
     #[arg(long, value_name = "RUN")]
@@ -56,6 +56,8 @@ pub(super) struct Args {
     shape: ShapeArgs,
     #[command(flatten)]
     recipe: RecipeArgs,
+    #[command(flatten)]
+    format: FormatArgs,
     #[command(flatten)]
     words: VocabularyArgs,
     #[command(flatten)]
@@ -114,7 +116,8 @@ fn train(args: &Args, claimed: Option<Run>, options: &Options, team: &Arc<Team>)
         }
         None => None,
     };
-    let dataset = args.open_data(vocabulary, options, team)?;
+    let is_version_1 = resumes && Description::exists(&folder) && Vocabulary::has_version_1(&folder)?;
+    let dataset = args.open_data(vocabulary, is_version_1, options, team)?;
     if let Some(init) = &init {
         let matches = dataset.train().check_vocabulary(&init.vocabulary);
         ensure!(
@@ -122,6 +125,9 @@ fn train(args: &Args, claimed: Option<Run>, options: &Options, team: &Arc<Team>)
             "--init needs DATA: its vocabulary is not the built-in corpus's"
         );
         matches?;
+        if team.leads() {
+            tell_unknown_words(dataset.train());
+        }
     }
     let (config, recipe) = args.resolve(&run, init.as_ref(), &dataset)?;
     if let Some(mode) = init.as_ref().map(|init| init.mode).filter(|&mode| mode != recipe.mode && team.leads()) {
@@ -177,18 +183,29 @@ impl Args {
         }
     }
 
-    /// Text is encoded with `vocabulary`, if there is one.
-    fn open_data(&self, vocabulary: Option<Arc<Vocabulary>>, device: &Options, team: &Team) -> Result<Dataset> {
+    /// Text is encoded with `vocabulary`, if there is one. A run that `is_version_1` reads it as it did then.
+    fn open_data(
+        &self,
+        vocabulary: Option<Arc<Vocabulary>>,
+        is_version_1: bool,
+        device: &Options,
+        team: &Team,
+    ) -> Result<Dataset> {
         let Some(text) = self.data.as_deref().filter(|path| !Dataset::is_prepared(path)) else {
             ensure!(
                 !self.words.is_given(),
-                "--tokenizer, --lowercase, --max-vocab and --min-count apply to text, and this data has its vocabulary"
+                "--tokenizer, --lowercase, --max-vocab, --min-count and --vocab apply to text, and this data has its vocabulary"
             );
+            ensure!(!self.format.is_given(), "--input, --field and --ids apply to text, and this data is prepared");
             return self.data.as_ref().map_or_else(Dataset::built_in, Dataset::open);
         };
-        let mut options = self.words.apply(PrepareOptions::for_path(text)?);
+        let files = PrepareOptions { format: self.format.format()?, ..PrepareOptions::for_path(text)? };
+        let mut options = self.words.apply(files)?;
         if let Some(vocabulary) = vocabulary {
             options = options.with_vocabulary(vocabulary);
+        }
+        if is_version_1 {
+            options = options.for_version_1();
         }
         probe(device)?;
         if !team.leads() {
@@ -223,6 +240,12 @@ impl Args {
         }
         Ok((config, self.recipe.apply(&recipe)))
     }
+}
+
+/// Even a few matter when fine-tuning: the new text's own words are often what it is for, and cannot be learnt.
+fn tell_unknown_words(split: &Split) {
+    let tokens = grouped(split.tokens() - split.lines());
+    note(format_args!("unknown to the model: {} of the {tokens} words to train on", grouped(split.oov())));
 }
 
 fn introduce(model: &mut Model, dataset: &Dataset, recipe: &Recipe, folder: &Path, ranks: usize) {
@@ -293,6 +316,8 @@ fn conclude(trained: &Trained, output: &mut Output) -> Result<()> {
             "warning: {skipped_steps} of the steps were skipped: the loss or its gradient was not finite"
         ));
     }
+    let valid = dataset.split(SplitName::Valid).zip(valid_perplexity);
+    let bits_per_byte = valid.and_then(|(split, perplexity)| split.bits_per_byte(perplexity));
     let mut record = json!({
         "run": folder.to_string_lossy(),
         "parameters": parameters,
@@ -301,6 +326,7 @@ fn conclude(trained: &Trained, output: &mut Output) -> Result<()> {
         "resumed_from": resumed_from,
         "model_step": model_step,
         "valid_perplexity": valid_perplexity,
+        "bits_per_byte": bits_per_byte,
         "interrupted": ending == Ending::Interrupted,
     });
     if !rank_weights.is_empty() {
@@ -313,6 +339,9 @@ fn conclude(trained: &Trained, output: &mut Output) -> Result<()> {
     if let Some(best) = dataset.best_perplexity() {
         record["best_perplexity"] = best.into();
         text += &format!(" (best possible {best:.2})");
+    }
+    if let Some(bits) = bits_per_byte {
+        text += &format!(", {bits:.3} bits per byte");
     }
     output.result(&record, text)?;
     output.flush()

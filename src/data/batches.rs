@@ -20,6 +20,18 @@ pub enum Mode {
     Sentence,
     /// The lines are joined.
     Stream,
+    /// What suits the job. Evaluating and generating follow the mode that the model was trained in, and scoring starts
+    /// each line afresh. Training needs one of the other two.
+    #[serde(skip_deserializing)]
+    #[value(skip)]
+    Auto,
+}
+
+impl Mode {
+    /// This mode, or `usual` in place of [`Mode::Auto`].
+    pub(crate) fn or(self, usual: Mode) -> Mode {
+        if self == Mode::Auto { usual } else { self }
+    }
 }
 
 impl fmt::Display for Mode {
@@ -27,6 +39,7 @@ impl fmt::Display for Mode {
         out.pad(match self {
             Mode::Sentence => "sentence",
             Mode::Stream => "stream",
+            Mode::Auto => "auto",
         })
     }
 }

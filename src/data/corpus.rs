@@ -1,35 +1,82 @@
-//! The text of one split: its files, read one after another in blocks of whole lines.
+//! The text of one split: its files, read one after another in blocks.
 
+use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
-use super::LineReader;
-use super::text::{STDIN, has_words};
+use super::held_out::HeldOut;
 use crate::error::{Error, Result};
+use crate::text::{LineReader, Piece, SAMPLE_BYTES, STDIN, Subwords, TextFormat, TextReader, has_words};
 
 /// The work of one thread at a time.
 const BLOCK_BYTES: usize = 128 << 10;
 /// The text that is handed out at once, and so what bounds memory.
 const ROUND_BYTES: usize = 64 * BLOCK_BYTES;
 
+/// Lines that end with LF. A long line may begin in one block and go on in the next, from a space.
+pub(super) struct Block {
+    pub text: String,
+    pub starts_line: bool,
+}
+
+/// How the files of a corpus are read.
+#[derive(Clone, Default)]
+pub(super) struct Reading {
+    pub format: TextFormat,
+    /// The tokenizer that made any file of ids.
+    pub subwords: Option<Subwords>,
+    /// As [`Tokenizer`](super::Tokenizer) has it.
+    pub is_verbatim: bool,
+}
+
+impl Reading {
+    fn open(&self, path: &Path) -> Result<TextReader> {
+        let format = if self.is_verbatim { &TextFormat::Plain } else { &self.format };
+        Ok(TextReader::open(path, format, self.subwords.as_ref())?.with_whole_lines(self.is_verbatim))
+    }
+
+    /// Refuses a file that is missing or empty, or with `to_the_end` has any bad line. Returns its size.
+    ///
+    /// A pipe can be read only once, so it has no size and is judged when its turn comes.
+    pub fn check_ahead(&self, path: &Path, to_the_end: bool) -> Result<Option<u64>> {
+        if path == Path::new(STDIN) {
+            return Ok(None);
+        }
+        let metadata = path.metadata().map_err(Error::io(path))?;
+        if metadata.is_dir() {
+            return Err(Error::file(path, "is a folder, not a text file"));
+        }
+        if !metadata.is_file() {
+            return Ok(None);
+        }
+        self.open(path)?.check(to_the_end)?;
+        Ok(Some(metadata.len()))
+    }
+}
+
+#[derive(Default)]
 pub(super) struct Corpus {
     /// Opened only when their turn comes: there may be thousands, and some may be pipes.
-    waiting: std::vec::IntoIter<PathBuf>,
-    reader: Option<LineReader>,
+    paths: Vec<PathBuf>,
+    opened: usize,
+    reading: Reading,
+    reader: Option<TextReader>,
     reader_had_words: bool,
     finished_bytes: u64,
+    has_ended: bool,
+    /// What has been read and not yet handed out.
+    blocks: VecDeque<Block>,
     held_out: Option<HeldOut>,
 }
 
 impl Corpus {
-    pub fn of_files(paths: &[PathBuf]) -> Corpus {
-        let waiting = Vec::from(paths).into_iter();
-        Corpus { waiting, reader: None, reader_had_words: false, finished_bytes: 0, held_out: None }
+    pub fn of_files(paths: &[PathBuf], reading: &Reading) -> Corpus {
+        Corpus { paths: paths.to_vec(), reading: reading.clone(), ..Corpus::default() }
     }
 
-    /// Text in memory, which errors call `name`.
+    /// Plain text in memory, which errors call `name`.
     pub fn of_text(name: &str, text: String) -> Result<Corpus> {
-        let reader = LineReader::new(Path::new(name), std::io::Cursor::new(text))?;
-        Ok(Corpus { reader: Some(reader), ..Corpus::of_files(&[]) })
+        let lines = LineReader::new(Path::new(name), std::io::Cursor::new(text))?;
+        Ok(Corpus { reader: Some(TextReader::new(lines, TextFormat::Plain)), ..Corpus::default() })
     }
 
     /// Keeps some lines back for [`Corpus::into_held_out`].
@@ -38,95 +85,110 @@ impl Corpus {
     }
 
     /// The lines kept back, if the text was long enough to spare any.
-    pub fn into_held_out(self) -> Option<String> {
-        self.held_out.map(|held_out| held_out.text).filter(|text| !text.is_empty())
+    pub fn into_held_out(self) -> Option<Corpus> {
+        let text = self.held_out.map(|held_out| held_out.text).filter(|text| !text.is_empty())?;
+        let blocks = VecDeque::from([Block { text, starts_line: true }]);
+        Some(Corpus { blocks, ..Corpus::default() })
     }
 
-    /// The next blocks, in which every line ends with LF; none at the end.
-    pub fn next_round(&mut self) -> Result<Vec<String>> {
-        let (mut round, mut bytes) = (Vec::new(), 0);
-        while bytes < ROUND_BYTES {
-            let block = self.next_block()?;
-            if block.is_empty() {
-                break;
-            }
-            bytes += block.len();
+    /// The next blocks; none at the end.
+    pub fn next_round(&mut self) -> Result<Vec<Block>> {
+        let reserve = if self.held_out.is_some() { HeldOut::END_BYTES } else { 0 };
+        self.read_ahead(ROUND_BYTES + reserve)?;
+        let mut round = Vec::new();
+        let mut taken = 0;
+        while taken < ROUND_BYTES
+            && let Some(block) = self.blocks.pop_front()
+        {
+            taken += block.text.len();
             round.push(block);
         }
         Ok(round)
     }
 
-    pub fn bytes_read(&self) -> u64 {
-        self.finished_bytes + self.reader.as_ref().map_or(0, LineReader::bytes_read)
-    }
-
-    fn next_block(&mut self) -> Result<String> {
-        let mut block = String::with_capacity(BLOCK_BYTES + BLOCK_BYTES / 8);
-        while block.len() < BLOCK_BYTES {
-            let Some(reader) = &mut self.reader else {
-                let Some(path) = self.waiting.next() else { break };
-                (self.reader, self.reader_had_words) = (Some(LineReader::open(&path)?), false);
-                continue;
-            };
-            match reader.next_line()? {
-                Some(line) => {
-                    self.reader_had_words = self.reader_had_words || has_words(line);
-                    if !self.held_out.as_mut().is_some_and(|held_out| held_out.takes(line)) {
-                        block.extend([line, "\n"]);
-                    }
-                }
-                None if self.reader_had_words => (self.finished_bytes, self.reader) = (self.bytes_read(), None),
-                None => return Err(reader.empty_error()),
+    /// Up to about [`SAMPLE_BYTES`] of the text to come, and the size of that text. The sample is spread evenly through
+    /// it, unless it is long and comes from a pipe: then its start has to do.
+    pub fn sample(&mut self) -> Result<(Vec<String>, u64)> {
+        let queued = self.read_ahead(SAMPLE_BYTES)?;
+        if self.has_ended || !self.paths.iter().all(|path| path != Path::new(STDIN) && path.is_file()) {
+            return Ok((self.blocks.iter().map(|block| block.text.clone()).collect(), queued as u64));
+        }
+        let held_out = self.held_out.as_ref().map(|_| HeldOut::default());
+        let mut again = Corpus { held_out, ..Corpus::of_files(&self.paths, &self.reading) };
+        let mut sample: Vec<(usize, String)> = Vec::new();
+        let mut one_in = 1;
+        let mut blocks = 0usize..;
+        let mut bytes = 0;
+        while let round = again.next_round()?
+            && !round.is_empty()
+        {
+            bytes += round.iter().map(|block| block.text.len() as u64).sum::<u64>();
+            let numbered = round.into_iter().zip(&mut blocks).map(|(block, number)| (number, block.text));
+            sample.extend(numbered.filter(|(number, _)| number.is_multiple_of(one_in)));
+            while sample.len() > 1 && sample.iter().map(|(_, text)| text.len()).sum::<usize>() > SAMPLE_BYTES {
+                one_in *= 2;
+                sample.retain(|(number, _)| number.is_multiple_of(one_in));
             }
         }
-        Ok(block)
+        Ok((sample.into_iter().map(|(_, text)| text).collect(), bytes))
     }
-}
 
-/// Refuses a file that is missing or empty, or with `to_the_end` has any bad line. Returns its size.
-///
-/// A pipe can be read only once, so it has no size and is judged when its turn comes.
-pub(super) fn check_ahead(path: &Path, to_the_end: bool) -> Result<Option<u64>> {
-    if path == Path::new(STDIN) {
-        return Ok(None);
+    pub fn bytes_read(&self) -> u64 {
+        self.finished_bytes + self.reader.as_ref().map_or(0, |reader| reader.lines.bytes_read())
     }
-    let metadata = path.metadata().map_err(Error::io(path))?;
-    if metadata.is_dir() {
-        return Err(Error::file(path, "is a folder, not a text file"));
-    }
-    if !metadata.is_file() {
-        return Ok(None);
-    }
-    LineReader::open(path)?.check(to_the_end)?;
-    Ok(Some(metadata.len()))
-}
 
-/// Picks a twentieth of a text for validation, as passages spread through it: the end of a book is its licence.
-#[derive(Default)]
-struct HeldOut {
-    text: String,
-    /// In characters other than whitespace, plus one a line, so that spacing does not change the choice.
-    seen: usize,
-    held: usize,
-    in_passage: bool,
-}
-
-impl HeldOut {
-    const ONE_IN: usize = 20;
-    const PASSAGE: usize = 2000;
-    const MOST: usize = 1_000_000;
-
-    fn takes(&mut self, line: &str) -> bool {
-        let size = 1 + line.chars().filter(|character| !character.is_whitespace()).count();
-        self.seen += size;
-        let due = (self.seen / Self::ONE_IN).min(Self::MOST) - self.held;
-        // Passages start as single lines and double, so that a short text has some too.
-        let may_start = has_words(line) && due >= self.held.min(Self::PASSAGE);
-        self.in_passage = size <= due && (self.in_passage || may_start);
-        if self.in_passage {
-            self.held += size;
-            self.text.extend([line, "\n"]);
+    /// Reads until the blocks hold `bytes`, or to the end. Returns how many they hold.
+    fn read_ahead(&mut self, bytes: usize) -> Result<usize> {
+        let mut queued = self.blocks.iter().map(|block| block.text.len()).sum();
+        while queued < bytes && !self.has_ended {
+            let Some(reader) = &mut self.reader else {
+                self.open_next()?;
+                continue;
+            };
+            let goes_on = reader.next_pieces(|piece| {
+                let piece = if self.reading.is_verbatim { piece } else { piece.without_markers() };
+                self.reader_had_words = self.reader_had_words || has_words(piece.text);
+                if !self.held_out.as_mut().is_some_and(|held_out| held_out.takes(piece)) {
+                    queued += append(&mut self.blocks, piece);
+                }
+                Ok(())
+            })?;
+            if !goes_on {
+                if !self.reader_had_words {
+                    return Err(reader.lines.empty_error());
+                }
+                self.finished_bytes = self.bytes_read();
+                self.reader = None;
+            }
         }
-        self.in_passage
+        Ok(queued)
     }
+
+    fn open_next(&mut self) -> Result<()> {
+        if let Some(path) = self.paths.get(self.opened) {
+            self.reader = Some(self.reading.open(path)?);
+            self.reader_had_words = false;
+            self.opened += 1;
+        } else {
+            self.has_ended = true;
+            if let Some(held_out) = self.held_out.as_mut().filter(|_| !self.reading.is_verbatim) {
+                held_out.take_end(&mut self.blocks);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Adds `piece` to the last block, or to a new one if that is full. Returns how many bytes it has added.
+fn append(blocks: &mut VecDeque<Block>, piece: Piece) -> usize {
+    let line_end = if piece.ends_line { "\n" } else { "" };
+    match blocks.back_mut().filter(|block| block.text.len() < BLOCK_BYTES) {
+        Some(block) => block.text.extend([piece.text, line_end]),
+        None => {
+            let mut text = String::with_capacity(BLOCK_BYTES + BLOCK_BYTES / 8);
+            text.extend([piece.text, line_end]);
+            blocks.push_back(Block { text, starts_line: piece.starts_line });
+        }
+    }
+    piece.text.len() + line_end.len()
 }

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::stored::read_json;
-use super::{Split, Vocabulary};
+use super::{SourceText, Split, Vocabulary};
 use crate::error::{Error, Result};
+use crate::stored::read_json;
 
 /// Lists a prepared folder's shards. It is written last, so a folder that has it is complete.
 pub(super) const MANIFEST: &str = "dataset.json";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// A split of up to this size is checked whole when it is opened, so that damage shows before any work.
 const MOST_TOKENS_VERIFIED_AT_OPEN: u64 = 1 << 24;
 
@@ -55,6 +55,9 @@ struct Manifest {
     version: u32,
     /// Each split's fingerprint.
     splits: BTreeMap<SplitName, String>,
+    /// Version 1 has none.
+    #[serde(default)]
+    texts: BTreeMap<SplitName, SourceText>,
 }
 
 /// A vocabulary, and text encoded with it.
@@ -97,7 +100,7 @@ impl Dataset {
         let mut splits = BTreeMap::new();
         for (name, listed) in manifest.splits {
             let path = folder.join(name.file_name());
-            let split = Split::open(&path, &vocabulary)?;
+            let split = Split::open(&path, &vocabulary)?.made_from(manifest.texts.get(&name).copied());
             if fingerprint(&split) != listed {
                 return Err(Error::file(&path, format!("is not the shard that {MANIFEST} lists")));
             }
@@ -141,7 +144,8 @@ impl Dataset {
 
     pub(super) fn write_manifest(&self, out: &mut dyn Write) -> io::Result<()> {
         let splits = self.splits().map(|(name, split)| (name, fingerprint(split))).collect();
-        serde_json::to_writer_pretty(&mut *out, &Manifest { version: VERSION, splits })?;
+        let texts = self.splits().filter_map(|(name, split)| Some((name, split.source()?))).collect();
+        serde_json::to_writer_pretty(&mut *out, &Manifest { version: VERSION, splits, texts })?;
         writeln!(out)
     }
 }

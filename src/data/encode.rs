@@ -5,12 +5,11 @@
 
 use rayon::prelude::*;
 
-use super::corpus::Corpus;
-use super::shard::{ShardWriter, Split};
-use super::tokenizer::LINE_END;
-use super::word_table::WordTable;
-use super::{PrepareOptions, Vocabulary};
+use super::corpus::{Block, Corpus};
+use super::shard::{ShardWriter, SourceText, Split};
+use super::{PrepareOptions, Unit, Vocabulary};
 use crate::error::{Result, ensure};
+use crate::text::{LINE_END, Subwords, TextSize, WordTable, composed, learn_bpe};
 
 /// Marks the id of a word that the shared table did not have when its block was tokenized.
 const NEW_WORD: u32 = 1 << 31;
@@ -24,45 +23,103 @@ pub(super) fn encode(
     mut shard: ShardWriter,
     report: &mut dyn FnMut(u64),
 ) -> Result<Split> {
-    let tokenize = |_: &(), block: &str| {
-        let mut ids = Vec::new();
-        let oov = vocabulary.encode_lines(block, &mut ids);
-        (ids, oov)
-    };
-    let mut total_oov = 0;
-    for_each_block(text, &mut (), report, tokenize, |_, (ids, oov)| {
-        total_oov += oov;
-        shard.append(&ids)
-    })?;
-    shard.finish(vocabulary, None, total_oov)
+    let (source, oov) = encode_blocks(text, vocabulary, report, |ids| shard.append(ids))?;
+    shard.finish(vocabulary, None, oov, source)
 }
 
-/// Encodes `text` with the vocabulary that `options` select from it.
+/// Encodes `text` with the vocabulary that `options` select from it, or with the pieces of `subwords`.
 pub(super) fn count_and_encode(
+    text: &mut Corpus,
+    options: &PrepareOptions,
+    subwords: Option<Subwords>,
+    mut shard: ShardWriter,
+    report: &mut dyn FnMut(u64),
+) -> Result<(Vocabulary, Split)> {
+    let mut tokenizer = options.tokenizer;
+    let subwords = match subwords {
+        Some(subwords) => {
+            tokenizer.unit = Unit::File;
+            subwords
+        }
+        None if tokenizer.unit == Unit::Bpe => {
+            let (mut sample, text_bytes) = text.sample()?;
+            sample.par_iter_mut().for_each(|block| *block = tokenizer.set_case(block).into_owned());
+            learn_bpe(&sample, text_bytes, options.max_vocab, options.min_count)?
+        }
+        None => return count_words_and_encode(text, options, shard, report),
+    };
+    let unranked = Vocabulary::of_subwords(subwords, tokenizer);
+    let mut counts = vec![0; unranked.len()];
+    let (source, oov) = encode_blocks(text, &unranked, report, |ids| {
+        ids.iter().for_each(|&id| counts[id as usize] += 1);
+        shard.append(ids)
+    })?;
+    let (vocabulary, new_ids) = unranked.ranked(&counts)?;
+    let split = shard.finish(&vocabulary, Some(&new_ids), oov, source)?;
+    Ok((vocabulary, split))
+}
+
+/// Hands the ids of `text` to `append`, in order. Returns what they do not show, and how many tokens were unknown.
+fn encode_blocks(
+    text: &mut Corpus,
+    vocabulary: &Vocabulary,
+    report: &mut dyn FnMut(u64),
+    mut append: impl FnMut(&[u32]) -> Result<()>,
+) -> Result<(SourceText, u64)> {
+    let tokenize = |_: &(), block: &Block| {
+        let mut ids = Vec::new();
+        let mut source = SourceText { size: TextSize::of(&block.text), spelling_logprob: 0.0 };
+        let mut oov = 0;
+        vocabulary.encode_text(&block.text, block.starts_line, &mut ids, |_, word| {
+            source.spelling_logprob += f64::from(vocabulary.spelling_logprob(word));
+            oov += 1;
+        });
+        (ids, source, oov)
+    };
+    let mut total = SourceText::default();
+    let mut total_oov = 0;
+    for_each_block(text, &mut (), report, tokenize, |_, (ids, source, oov)| {
+        total.size += source.size;
+        total.spelling_logprob += source.spelling_logprob;
+        total_oov += oov;
+        append(&ids)
+    })?;
+    Ok((total, total_oov))
+}
+
+fn count_words_and_encode(
     text: &mut Corpus,
     options: &PrepareOptions,
     mut shard: ShardWriter,
     report: &mut dyn FnMut(u64),
 ) -> Result<(Vocabulary, Split)> {
+    let tokenizer = options.tokenizer;
     // Threads only read the table of words seen. After the first rounds few words are new, so little is left serial.
-    let tokenize = |seen: &WordTable, block: &str| {
-        let (mut ids, mut new_words) = (Vec::new(), WordTable::with_capacity(0));
-        options.tokenizer.split_lines(block, |tokens| {
+    let tokenize = |seen: &WordTable, block: &Block| {
+        let mut ids = Vec::new();
+        let mut new_words = WordTable::with_capacity(0);
+        // Words are composed only when they are not found, which is rare. Characters have to be before they are cut.
+        let composes = !tokenizer.is_verbatim;
+        let text =
+            if composes && tokenizer.unit == Unit::Chars { composed(&block.text) } else { block.text[..].into() };
+        tokenizer.split(&text, block.starts_line, |tokens| {
             seen.look_up(tokens, |token, id| {
                 ids.push(match id {
                     // A literal `</s>` must not end a line. Like a literal `<pad>`, it will be out of vocabulary.
                     Some(Vocabulary::EOS) => Vocabulary::PAD,
                     Some(id) => id,
                     None if token == LINE_END => Vocabulary::EOS,
+                    None if composes => NEW_WORD | new_words.intern(&composed(token)),
                     None => NEW_WORD | new_words.intern(token),
                 });
             });
         });
-        (ids, new_words)
+        (ids, new_words, TextSize::of(&block.text))
     };
     let mut seen = Vocabulary::marker_table(0);
     let mut counts = Vec::new();
-    for_each_block(text, &mut seen, report, tokenize, |seen, (mut ids, new_words)| {
+    let mut size = TextSize::default();
+    for_each_block(text, &mut seen, report, tokenize, |seen, (mut ids, new_words, block_size)| {
         let shared_ids = seen.intern_all(new_words.words());
         ensure!(seen.len() <= MAX_DISTINCT_WORDS, "the text has more than {MAX_DISTINCT_WORDS} distinct words");
         counts.resize(seen.len(), 0);
@@ -72,13 +129,18 @@ pub(super) fn count_and_encode(
             }
             counts[*id as usize] += 1;
         }
+        size += block_size;
         shard.append(&ids)
     })?;
 
     let (vocabulary, new_ids) =
-        Vocabulary::from_counts(&seen, &counts, options.tokenizer, options.min_count, options.max_vocab)?;
+        Vocabulary::from_counts(&seen, &counts, tokenizer, options.min_count, options.max_vocab)?;
     let unk = Vocabulary::UNK as usize;
-    let split = shard.finish(&vocabulary, Some(&new_ids), vocabulary.counts()[unk] - counts[unk])?;
+    let is_left_out = |&id: &usize| id != unk && counts[id] > 0 && new_ids[id] == Vocabulary::UNK;
+    let spell = |id: usize| counts[id] as f64 * f64::from(vocabulary.spelling_logprob(seen.word(id as u32)));
+    let spellings: Vec<f64> = (0..seen.len()).into_par_iter().filter(is_left_out).map(spell).collect();
+    let source = SourceText { size, spelling_logprob: spellings.iter().fold(0.0, |sum, logprob| sum + logprob) };
+    let split = shard.finish(&vocabulary, Some(&new_ids), vocabulary.counts()[unk] - counts[unk], source)?;
     Ok((vocabulary, split))
 }
 
@@ -87,7 +149,7 @@ fn for_each_block<Shared: Sync, Tokens: Send>(
     text: &mut Corpus,
     shared: &mut Shared,
     report: &mut dyn FnMut(u64),
-    tokenize: impl Fn(&Shared, &str) -> Tokens + Sync,
+    tokenize: impl Fn(&Shared, &Block) -> Tokens + Sync,
     mut merge: impl FnMut(&mut Shared, Tokens) -> Result<()>,
 ) -> Result<()> {
     let mut round = text.next_round()?;

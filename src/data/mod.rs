@@ -1,4 +1,4 @@
-//! Text, vocabularies, token shards and batches. Nothing here knows of tensors.
+//! Corpora as token shards and batches, and the vocabularies that encode them. Nothing here knows of tensors.
 
 mod batch;
 mod batches;
@@ -6,14 +6,11 @@ mod corpus;
 mod dataset;
 mod encode;
 mod grammar;
+mod held_out;
 mod permutation;
 mod prepare;
 mod shard;
-mod stored;
-mod text;
-mod tokenizer;
-mod vocabulary;
-mod word_table;
+mod split_files;
 
 pub use batch::Batch;
 pub(crate) use batch::{NO_TARGET, Segment};
@@ -21,8 +18,10 @@ pub use batches::Mode;
 pub(crate) use batches::{Batches, Cursor, Order};
 pub use dataset::{Dataset, SplitName};
 pub use prepare::{PrepareOptions, Progress};
+pub(crate) use shard::SourceText;
 pub use shard::Split;
-pub(crate) use stored::{parse_json, read_json};
-pub(crate) use text::LineReader;
-pub use tokenizer::{Tokenizer, Unit};
-pub use vocabulary::Vocabulary;
+pub(crate) use split_files::split_files;
+
+pub(crate) use crate::stored::{parse_json, read_json};
+pub(crate) use crate::text::LineReader;
+pub use crate::text::{TextFormat, Tokenizer, Unit, Vocabulary};

@@ -5,17 +5,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::corpus::{Corpus, check_ahead};
+use super::corpus::{Corpus, Reading};
 use super::dataset::MANIFEST;
 use super::encode::{count_and_encode, encode};
 use super::shard::ShardWriter;
-use super::text::STDIN;
-use super::vocabulary::MARKERS;
-use super::{Dataset, Split, SplitName, Tokenizer, Unit, Vocabulary};
+use super::{Dataset, Split, SplitName, TextFormat, Tokenizer, Unit, Vocabulary, split_files};
 use crate::atomic::Staged;
 use crate::error::{Error, Result, ensure};
+use crate::text::{MARKERS, STDIN, Subwords, is_fairseq_data};
 
-/// The text of a dataset, and how its vocabulary is chosen. Any file may be gzipped, and one may be `-`, for stdin.
+/// The text of a dataset, and how its vocabulary is chosen. Any file may be compressed, and one may be `-`, for stdin.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct PrepareOptions {
@@ -25,15 +24,20 @@ pub struct PrepareOptions {
     pub valid: Option<PathBuf>,
     /// The test text.
     pub test: Option<PathBuf>,
-    /// Whether, without `valid`, to take up to a twentieth of the training lines for validation.
+    /// What each line of these files holds.
+    pub format: TextFormat,
+    /// Whether, without `valid`, to take up to a twentieth of the training text for validation.
     pub hold_out: bool,
     /// A vocabulary to use, with its own tokenizer, instead of making one from the training text.
     pub vocabulary: Option<Arc<Vocabulary>>,
     /// The tokenizer of a new vocabulary.
     pub tokenizer: Tokenizer,
+    /// A `tokenizer.json` or a SentencePiece model. It replaces the unit of `tokenizer`, and gives a new vocabulary all
+    /// of its pieces. A `.bin` among the files holds its ids.
+    pub tokenizer_file: Option<PathBuf>,
     /// The most entries in a new vocabulary, its four markers included.
     pub max_vocab: Option<usize>,
-    /// How often a word must occur to enter a new vocabulary.
+    /// How often a word must occur to enter a new vocabulary or, in BPE, a pair to be merged.
     pub min_count: u64,
 }
 
@@ -53,30 +57,49 @@ impl PrepareOptions {
         PrepareOptions { train: train.into_iter().map(Into::into).collect(), ..PrepareOptions::default() }
     }
 
-    /// The options for a folder with `train.txt`, and perhaps `valid.txt` and `test.txt`; or for one file, which is
-    /// taken as prose: split into words and punctuation, without the words that occur once, and a little held out.
+    /// The options for a folder of splits, such as `train.txt`, `valid.txt` and `test.txt`, which are split on
+    /// whitespace; for a folder from `fairseq-preprocess`, with its dictionary; or for one file, which is taken as
+    /// prose: cut into subwords that are learnt from it, and a little held out.
     pub fn for_path(path: impl AsRef<Path>) -> Result<PrepareOptions> {
         let path = path.as_ref();
         if !path.is_dir() {
-            let tokenizer = Tokenizer::new(Unit::Words, false);
+            let tokenizer = Tokenizer::new(Unit::Bpe, false);
             return Ok(PrepareOptions { tokenizer, min_count: 2, hold_out: true, ..PrepareOptions::new([path]) });
         }
-        let [train, valid, test] = SplitName::ALL.map(|name| {
-            let candidates = ["txt", "txt.gz"].map(|extension| path.join(format!("{name}.{extension}")));
-            candidates.into_iter().find(|file| file.symlink_metadata().is_ok())
-        });
-        let train = train.ok_or_else(|| Error::file(path, format!("has neither train.txt nor {MANIFEST}")))?;
-        Ok(PrepareOptions { valid, test, ..PrepareOptions::new([train]) })
+        let train = split_files(path, SplitName::Train)?;
+        let Some(first) = train.first() else {
+            return Err(Error::file(
+                path,
+                format!("has neither train.txt nor {MANIFEST}, nor another file named train"),
+            ));
+        };
+        Ok(PrepareOptions {
+            valid: split_files(path, SplitName::Valid)?.pop(),
+            test: split_files(path, SplitName::Test)?.pop(),
+            vocabulary: is_fairseq_data(first).then(|| Vocabulary::open(path, None)).transpose()?.map(Arc::new),
+            ..PrepareOptions::new(train)
+        })
     }
 
     /// Replaces the settings for a new vocabulary with one that exists.
     #[must_use]
     pub fn with_vocabulary(self, vocabulary: Arc<Vocabulary>) -> PrepareOptions {
-        PrepareOptions { vocabulary: Some(vocabulary), max_vocab: None, min_count: 0, ..self }
+        PrepareOptions { vocabulary: Some(vocabulary), tokenizer_file: None, max_vocab: None, min_count: 0, ..self }
     }
 
-    /// Refuses what can be refused without reading the training text. Returns the size of all files, if known.
-    fn check(&self) -> Result<Option<u64>> {
+    /// The same options, for a run that began in format version 1 and has to find its tokens again. Such a run took
+    /// text as it stood, and a file of prose as words.
+    pub(crate) fn for_version_1(mut self) -> PrepareOptions {
+        self.tokenizer.is_verbatim = true;
+        if self.tokenizer.unit == Unit::Bpe {
+            self.tokenizer.unit = Unit::Words;
+        }
+        self.vocabulary = self.vocabulary.map(|vocabulary| Arc::new(Arc::unwrap_or_clone(vocabulary).verbatim()));
+        self
+    }
+
+    /// Refuses what can be refused without reading the training text.
+    fn open(&self) -> Result<Texts> {
         ensure!(!self.train.is_empty(), "there is no training file");
         ensure!(
             self.vocabulary.is_none() || (self.max_vocab.is_none() && self.min_count <= 1),
@@ -87,25 +110,47 @@ impl PrepareOptions {
             "--max-vocab must be at least 5: it includes {}",
             MARKERS.join(" ")
         );
+        ensure!(
+            self.tokenizer_file.is_none() || (self.max_vocab.is_none() && self.min_count <= 1),
+            "a tokenizer's file brings all of its pieces, so the vocabulary cannot be limited by size or by count"
+        );
+        ensure!(
+            self.tokenizer.unit != Unit::File || self.tokenizer_file.is_some() || self.vocabulary.is_some(),
+            "the tokenizer is that of a file, and no file is named"
+        );
         let files = || self.train.iter().chain(&self.valid).chain(&self.test);
         ensure!(files().filter(|&path| path == Path::new(STDIN)).count() <= 1, "stdin (-) can be read only once");
+        let reading = match &self.vocabulary {
+            Some(given) => self.reading(given.tokenizer_file().cloned(), given.tokenizer()),
+            None => self.reading(self.tokenizer_file.as_deref().map(Subwords::open).transpose()?, self.tokenizer),
+        };
         // A bad line in the small files must not wait until all of the training text has been read.
-        let sizes = files().enumerate().map(|(index, path)| check_ahead(path, index >= self.train.len()));
-        Ok(sizes.collect::<Result<Vec<_>>>()?.into_iter().sum())
+        let sizes = files().enumerate().map(|(index, path)| reading.check_ahead(path, index >= self.train.len()));
+        let total_bytes = sizes.collect::<Result<Vec<_>>>()?.into_iter().sum();
+        let train = Corpus::of_files(&self.train, &reading);
+        let corpus = |path: &Option<PathBuf>| path.is_some().then(|| Corpus::of_files(path.as_slice(), &reading));
+        Ok(Texts {
+            train: if self.hold_out && self.valid.is_none() { train.holding_out() } else { train },
+            valid: corpus(&self.valid),
+            test: corpus(&self.test),
+            subwords: reading.subwords,
+            total_bytes,
+        })
     }
 
-    fn texts(&self) -> Texts {
-        let train = Corpus::of_files(&self.train);
-        let [valid, test] =
-            [&self.valid, &self.test].map(|path| path.is_some().then(|| Corpus::of_files(path.as_slice())));
-        Texts { train: if self.hold_out && valid.is_none() { train.holding_out() } else { train }, valid, test }
+    fn reading(&self, subwords: Option<Subwords>, tokenizer: Tokenizer) -> Reading {
+        Reading { format: self.format.clone(), subwords, is_verbatim: tokenizer.is_verbatim }
     }
 }
 
+#[derive(Default)]
 struct Texts {
     train: Corpus,
     valid: Option<Corpus>,
     test: Option<Corpus>,
+    subwords: Option<Subwords>,
+    /// The size of all files, if it is known.
+    total_bytes: Option<u64>,
 }
 
 impl Dataset {
@@ -117,9 +162,9 @@ impl Dataset {
     ) -> Result<Dataset> {
         let out = out.as_ref();
         check_vacant(out)?;
-        let total_bytes = options.check()?;
+        let texts = options.open()?;
         let missing: Vec<&Path> = out.ancestors().take_while(|folder| !folder.exists()).collect();
-        let result = prepare_into(options, out, &mut |bytes| progress(Progress { bytes, total_bytes }));
+        let result = prepare_into(texts, options, out, &mut progress);
         if result.is_err() {
             // The first error is the one to report, and a folder that someone else has filled meanwhile stays.
             missing.into_iter().for_each(|folder| drop(fs::remove_dir(folder)));
@@ -129,15 +174,14 @@ impl Dataset {
 
     /// Encodes text into temporary files, which vanish with the dataset or the process.
     pub fn temporary(options: &PrepareOptions, mut progress: impl FnMut(Progress)) -> Result<Dataset> {
-        let total_bytes = options.check()?;
-        build(options.texts(), options, &mut temporary_shard, &mut |bytes| progress(Progress { bytes, total_bytes }))
+        build(options.open()?, options, &mut temporary_shard, &mut progress)
     }
 
     /// A temporary dataset of text in memory, split on whitespace.
     pub(crate) fn from_text(train: &str, valid: Option<&str>) -> Result<Dataset> {
         let train = Corpus::of_text("training text", train.to_owned())?;
         let valid = valid.map(|text| Corpus::of_text("validation text", text.to_owned())).transpose()?;
-        build(Texts { train, valid, test: None }, &PrepareOptions::default(), &mut temporary_shard, &mut |_| {})
+        build(Texts { train, valid, ..Texts::default() }, &PrepareOptions::default(), &mut temporary_shard, &mut |_| {})
     }
 }
 
@@ -152,7 +196,12 @@ fn check_vacant(out: &Path) -> Result<()> {
     }
 }
 
-fn prepare_into(options: &PrepareOptions, out: &Path, report: &mut dyn FnMut(u64)) -> Result<Dataset> {
+fn prepare_into(
+    texts: Texts,
+    options: &PrepareOptions,
+    out: &Path,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Dataset> {
     fs::create_dir_all(out).map_err(Error::io(out))?;
     let mut staged = Vec::new();
     let mut staged_shard = |name: SplitName| {
@@ -162,19 +211,18 @@ fn prepare_into(options: &PrepareOptions, out: &Path, report: &mut dyn FnMut(u64
         staged.push(file);
         Ok(shard)
     };
-    let dataset = build(options.texts(), options, &mut staged_shard, report)?;
-    let (vocabulary, manifest) = (Staged::new(&out.join(Vocabulary::FILE_NAME))?, Staged::new(&out.join(MANIFEST))?);
-    vocabulary.write(|out| dataset.vocabulary.write(out))?;
-    manifest.write(|out| dataset.write_manifest(out))?;
-    staged.extend([vocabulary, manifest]);
+    let dataset = build(texts, options, &mut staged_shard, progress)?;
+    staged.push(Staged::holding(&out.join(Vocabulary::FILE_NAME), |out| dataset.vocabulary.write(out))?);
+    staged.push(Staged::holding(&out.join(MANIFEST), |out| dataset.write_manifest(out))?);
     // A full disk may show only now, and must do so before any file has its name.
     staged.iter().try_for_each(|file| file.file().sync_all()).map_err(Error::io(out))?;
     check_vacant(out)?;
     // Not every system renames a file that is mapped.
-    let names: Vec<SplitName> = dataset.splits.into_keys().collect();
+    let sources: Vec<_> = dataset.splits.into_iter().map(|(name, split)| (name, split.source())).collect();
     staged.into_iter().try_for_each(Staged::commit)?;
-    let splits =
-        names.into_iter().map(|name| Ok((name, Split::open(&out.join(name.file_name()), &dataset.vocabulary)?)));
+    let splits = sources.into_iter().map(|(name, source)| {
+        Ok((name, Split::open(&out.join(name.file_name()), &dataset.vocabulary)?.made_from(source)))
+    });
     Ok(Dataset { splits: splits.collect::<Result<_>>()?, ..dataset })
 }
 
@@ -185,20 +233,22 @@ fn temporary_shard(name: SplitName) -> Result<ShardWriter> {
 }
 
 fn build(
-    Texts { mut train, valid, test }: Texts,
+    Texts { mut train, valid, test, subwords, total_bytes }: Texts,
     options: &PrepareOptions,
     new_shard: &mut dyn FnMut(SplitName) -> Result<ShardWriter>,
-    report: &mut dyn FnMut(u64),
+    progress: &mut dyn FnMut(Progress),
 ) -> Result<Dataset> {
+    let report = &mut |bytes| progress(Progress { bytes, total_bytes });
     let shard = new_shard(SplitName::Train)?;
     let (vocabulary, split) = match &options.vocabulary {
         Some(given) => (Arc::clone(given), encode(&mut train, given, shard, report)?),
-        None => count_and_encode(&mut train, options, shard, report).map(|(new, split)| (Arc::new(new), split))?,
+        None => {
+            count_and_encode(&mut train, options, subwords, shard, report).map(|(new, split)| (Arc::new(new), split))?
+        }
     };
     let mut splits = BTreeMap::from([(SplitName::Train, split)]);
     let mut done = train.bytes_read();
-    if let Some(text) = train.into_held_out() {
-        let mut text = Corpus::of_text("held-out text", text)?;
+    if let Some(mut text) = train.into_held_out() {
         splits.insert(SplitName::Valid, encode(&mut text, &vocabulary, new_shard(SplitName::Valid)?, &mut |_| {})?);
     }
     for (name, text) in [(SplitName::Valid, valid), (SplitName::Test, test)] {

@@ -12,11 +12,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 use memmap2::Mmap;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::stored::check_version;
 use super::{Batch, Vocabulary};
 use crate::error::{Error, Result};
+use crate::stored::check_version;
+use crate::text::TextSize;
 pub(super) use writer::ShardWriter;
 
 const _: () = assert!(cfg!(target_endian = "little"), "shards are little-endian, and are read in place");
@@ -85,6 +87,26 @@ impl Section {
     }
 }
 
+/// What a split's ids do not show of the text that they were made from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SourceText {
+    pub size: TextSize,
+    /// The natural-log probability of the spellings of all of its unknown words.
+    pub spelling_logprob: f64,
+}
+
+impl SourceText {
+    /// The natural-log probability of the text, if its `tokens` have this mean `loss`.
+    pub fn logprob(self, loss: f64, tokens: u64) -> f64 {
+        self.spelling_logprob - loss * tokens as f64
+    }
+
+    pub fn bits_per_byte(self, loss: f64, tokens: u64) -> f64 {
+        TextSize::bits_per_byte(self.size.bytes, self.logprob(loss, tokens))
+    }
+}
+
 /// The training, validation or test text of a [`Dataset`](super::Dataset), as token ids.
 #[derive(Debug)]
 pub struct Split {
@@ -93,6 +115,8 @@ pub struct Split {
     header: Header,
     ids: Section,
     line_ends: Section,
+    /// A folder of format version 1 does not record it.
+    source: Option<SourceText>,
 }
 
 impl Split {
@@ -111,6 +135,20 @@ impl Split {
         self.header.oov
     }
 
+    /// What its text costs a model of this `perplexity` on it, with the spelling of unknown words. A split that was
+    /// prepared in format version 1 does not know the size of its text.
+    pub fn bits_per_byte(&self, perplexity: f64) -> Option<f64> {
+        Some(self.source?.bits_per_byte(perplexity.ln(), self.tokens()))
+    }
+
+    pub(crate) fn source(&self) -> Option<SourceText> {
+        self.source
+    }
+
+    pub(super) fn made_from(self, source: Option<SourceText>) -> Split {
+        Split { source, ..self }
+    }
+
     pub(super) fn open(path: &Path, vocabulary: &Vocabulary) -> Result<Split> {
         Split::map(&File::open(path).map_err(Error::io(path))?, path, vocabulary)
     }
@@ -122,7 +160,7 @@ impl Split {
         let (header, layout) = read_header(&map, path)?;
         let ids = Section::new(layout.ids, layout.checksums.start as usize);
         let line_ends = Section::new(layout.line_ends, ids.checksums + 8 * ids.verified.len());
-        let split = Split { path: path.to_owned(), map, header, ids, line_ends };
+        let split = Split { path: path.to_owned(), map, header, ids, line_ends, source: None };
         split.check_vocabulary(vocabulary)?;
         Ok(split)
     }

@@ -5,10 +5,15 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::packer::{Packer, Scoring};
-use crate::data::{LineReader, Mode, Split, Vocabulary};
+use super::Scoring;
+use super::packer::Packer;
+use crate::data::{Mode, SourceText, Split, TextFormat, Vocabulary};
 use crate::error::Result;
 use crate::model::Model;
+use crate::text::{Piece, TextReader, TextSize};
+
+/// A longer line of a split is evaluated in parts, which bounds the log-probabilities that wait to be summed.
+const PART_TOKENS: usize = 1 << 16;
 
 /// How well a model predicts a text.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -20,10 +25,26 @@ pub struct Evaluation {
     pub lines: u64,
     /// The number of tokens that were scored as `<unk>` because the vocabulary lacks them.
     pub oov: u64,
-    /// The mean negative natural-log probability of a token.
+    /// The mean negative natural-log probability of a token, with nothing for spelling.
     pub loss: f64,
-    /// `exp(loss)`.
+    /// `exp(loss)`, as the benchmarks count it. It compares only models of the same vocabulary.
     pub perplexity: f64,
+    /// The cost of the text itself, with the spelling of unknown words, for each of its bytes. It compares any two
+    /// models. A split that was prepared in format version 1 lacks this figure and the next.
+    pub bits_per_byte: Option<f64>,
+    /// The same cost as a perplexity, for each line's end and each word between whitespace.
+    pub word_perplexity: Option<f64>,
+}
+
+impl Evaluation {
+    /// Adds the figures that depend on the text behind the tokens.
+    fn of_text(self, source: Option<SourceText>) -> Evaluation {
+        Evaluation {
+            bits_per_byte: source.map(|source| source.bits_per_byte(self.loss, self.tokens)),
+            word_perplexity: source.map(|source| source.size.word_perplexity(source.logprob(self.loss, self.tokens))),
+            ..self
+        }
+    }
 }
 
 impl Model {
@@ -41,7 +62,18 @@ impl Model {
     /// # Ok::<(), gcnn::Error>(())
     /// ```
     pub fn evaluate_text(&self, path: impl AsRef<Path>, scoring: &Scoring) -> Result<Evaluation> {
-        self.evaluate_reader(LineReader::open(path.as_ref())?, scoring, &mut |_| {})
+        self.evaluate_text_as(path, &TextFormat::Detect, scoring)
+    }
+
+    /// As [`Model::evaluate_text`], for a file whose lines have this `format`.
+    pub fn evaluate_text_as(
+        &self,
+        path: impl AsRef<Path>,
+        format: &TextFormat,
+        scoring: &Scoring,
+    ) -> Result<Evaluation> {
+        let reader = TextReader::open(path.as_ref(), format, self.vocabulary().tokenizer_file())?;
+        self.evaluate_reader(reader, scoring, &mut |_| {})
     }
 
     /// `progress` is given the result so far after each batch.
@@ -51,10 +83,11 @@ impl Model {
         scoring: &Scoring,
         progress: &mut dyn FnMut(Evaluation),
     ) -> Result<Evaluation> {
-        Ok(Evaluation { oov: split.oov(), ..self.evaluate_lines(split, 0..split.lines(), scoring, progress)? })
+        let evaluation = self.evaluate_lines(split, 0..split.lines(), scoring, progress)?;
+        Ok(Evaluation { oov: split.oov(), ..evaluation }.of_text(split.source()))
     }
 
-    /// Some lines of a split, without their `oov`. In stream mode they first get their context from those before.
+    /// Some lines of a split, as tokens alone. In stream mode they first get their context from those before.
     pub(crate) fn evaluate_lines(
         &self,
         split: &Split,
@@ -64,13 +97,15 @@ impl Model {
     ) -> Result<Evaluation> {
         split.check_vocabulary(self.vocabulary())?;
         let mut tally = Tally::new(self, scoring, progress)?;
-        if scoring.mode == Mode::Stream && lines.start > 0 {
+        if scoring.mode.or(self.mode()) == Mode::Stream && lines.start > 0 {
             let (start, context) = (split.line(lines.start)?.start, self.lock().network().context());
             let first = context.map_or(0, |context| start.saturating_sub(context as u64));
             tally.packer.push(split.ids(first..start)?, 0..0)?;
         }
         for index in lines {
-            tally.add(split.ids(split.line(index)?)?, 0)?;
+            let line = split.ids(split.line(index)?)?;
+            let parts = line.len().div_ceil(PART_TOKENS);
+            line.chunks(PART_TOKENS).zip(1..).try_for_each(|(part, number)| tally.add(part, number == parts))?;
         }
         tally.finish()
     }
@@ -78,20 +113,32 @@ impl Model {
     /// `progress` is given the result so far after each batch.
     pub(crate) fn evaluate_reader(
         &self,
-        mut reader: LineReader,
+        mut reader: TextReader,
         scoring: &Scoring,
         progress: &mut dyn FnMut(Evaluation),
     ) -> Result<Evaluation> {
         let mut tally = Tally::new(self, scoring, progress)?;
+        let vocabulary = self.vocabulary();
+        let mut source = SourceText::default();
+        let mut oov = 0;
         let mut ids = Vec::new();
-        while let Some(line) = reader.next_line()? {
+        let mut add = |piece: Piece| {
+            let piece = piece.without_markers();
+            source.size += TextSize::of_piece(piece);
             ids.clear();
-            let oov = self.vocabulary().encode_into(line, &mut ids);
-            ids.push(Vocabulary::EOS);
-            tally.add(&ids, oov)?;
-        }
+            vocabulary.encode_text(piece.text, piece.starts_line, &mut ids, |_, word| {
+                source.spelling_logprob += f64::from(vocabulary.spelling_logprob(word));
+                oov += 1;
+            });
+            ids.extend(piece.ends_line.then_some(Vocabulary::EOS));
+            tally.add(&ids, piece.ends_line)
+        };
+        while reader.next_pieces(&mut add)? {}
         let evaluation = tally.finish()?;
-        if evaluation.tokens > evaluation.lines { Ok(evaluation) } else { Err(reader.empty_error()) }
+        if source.size.words == evaluation.lines {
+            return Err(reader.lines.empty_error());
+        }
+        Ok(Evaluation { oov, ..evaluation }.of_text(Some(source)))
     }
 }
 
@@ -100,19 +147,22 @@ struct Tally<'a> {
     progress: &'a mut dyn FnMut(Evaluation),
     tokens: u64,
     lines: u64,
-    oov: u64,
     logprob: f64,
 }
 
 impl<'a> Tally<'a> {
     fn new(model: &'a Model, scoring: &Scoring, progress: &'a mut dyn FnMut(Evaluation)) -> Result<Tally<'a>> {
-        Ok(Tally { packer: Packer::new(model, scoring)?, progress, tokens: 0, lines: 0, oov: 0, logprob: 0.0 })
+        let packer = Packer::new(model, &Scoring { mode: scoring.mode.or(model.mode()), ..*scoring })?;
+        Ok(Tally { packer, progress, tokens: 0, lines: 0, logprob: 0.0 })
     }
 
-    fn add(&mut self, line: &[u32], oov: usize) -> Result<()> {
-        self.lines += 1;
-        self.oov += oov as u64;
-        self.packer.push(line, 0..line.len())?;
+    fn add(&mut self, ids: &[u32], ends_line: bool) -> Result<()> {
+        if ends_line {
+            self.lines += 1;
+            self.packer.push(ids, 0..ids.len())?;
+        } else {
+            self.packer.push_unfinished(ids, 0..ids.len())?;
+        }
         if !self.packer.logprobs.is_empty() {
             let so_far = self.collect();
             (self.progress)(so_far);
@@ -129,6 +179,14 @@ impl<'a> Tally<'a> {
         self.tokens += self.packer.logprobs.len() as u64;
         self.logprob += self.packer.logprobs.drain(..).map(f64::from).sum::<f64>();
         let loss = -self.logprob / self.tokens as f64;
-        Evaluation { tokens: self.tokens, lines: self.lines, oov: self.oov, loss, perplexity: loss.exp() }
+        Evaluation {
+            tokens: self.tokens,
+            lines: self.lines,
+            oov: 0,
+            loss,
+            perplexity: loss.exp(),
+            bits_per_byte: None,
+            word_perplexity: None,
+        }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::slice;
 
+use super::State;
 use super::next_word::{Candidate, likelier_first};
-use super::{State, encode_lines, trailing_space};
 use crate::data::{Mode, Vocabulary};
 use crate::error::{Error, Result, ensure};
 use crate::model::Model;
@@ -31,7 +31,7 @@ pub struct Sampling {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Generated {
-    /// The tokens as readable text, with `</s>` as a line break.
+    /// The tokens as readable text, with `</s>` as a line break. Subwords bring their own space, if one is due.
     pub text: String,
     /// The tokens.
     pub ids: Vec<u32>,
@@ -72,7 +72,7 @@ impl Model {
     /// ```
     pub fn generate(&self, prompt: &str, sampling: &Sampling) -> Result<Generated> {
         let (ids, token_logprobs): (Vec<u32>, _) = Generator::new(self, prompt, sampling)?.collect::<Result<_>>()?;
-        Ok(Generated { text: self.vocabulary().decode(&ids), ids, token_logprobs })
+        Ok(Generated { text: self.vocabulary().decode_after(prompt, &ids), ids, token_logprobs })
     }
 }
 
@@ -102,11 +102,9 @@ impl Iterator for Generator<'_> {
 impl<'a> Generator<'a> {
     pub fn new(model: &'a Model, prompt: &str, sampling: &Sampling) -> Result<Generator<'a>> {
         sampling.check()?;
-        let mut unread = Vec::new();
-        encode_lines(model.vocabulary(), prompt, &mut unread);
-        unread.extend(trailing_space(model.vocabulary(), prompt));
+        let (unread, _) = model.vocabulary().encode_prompt(prompt);
         let state = model.start()?;
-        let restart = (sampling.mode.unwrap_or(model.mode()) == Mode::Sentence).then(|| state.clone());
+        let restart = (sampling.mode.unwrap_or(Mode::Auto).or(model.mode()) == Mode::Sentence).then(|| state.clone());
         let (barred, rng) = (model.vocabulary().never_sampled(), Rng::new(sampling.seed));
         Ok(Generator { model, sampling: *sampling, barred, rng, state, unread, restart })
     }

@@ -3,37 +3,11 @@
 use std::ops::Range;
 use std::slice;
 
-use crate::backend::{Carried, MAX_BATCH_ROWS, PendingScores};
+use super::Scoring;
+use crate::backend::{Carried, PendingScores};
 use crate::data::{Batch, Mode, NO_TARGET, Segment, Vocabulary};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::model::Model;
-
-/// Just under one wave of fused bottleneck blocks on an H100.
-pub(super) const DEFAULT_BATCH_TOKENS: usize = 16_000;
-
-/// How text is scored. Start from `Scoring::default()`, which is sentence mode, and set fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Scoring {
-    /// Whether each line starts afresh.
-    pub mode: Mode,
-    /// The most tokens that are computed at once. It bounds memory, and changes scores only by rounding.
-    pub batch_tokens: usize,
-}
-
-impl Default for Scoring {
-    fn default() -> Scoring {
-        Scoring { mode: Mode::Sentence, batch_tokens: DEFAULT_BATCH_TOKENS }
-    }
-}
-
-impl Scoring {
-    pub(crate) fn check(&self) -> Result<()> {
-        let tokens = self.batch_tokens;
-        ensure!((1..=MAX_BATCH_ROWS).contains(&tokens), "a batch holds 1 to {MAX_BATCH_ROWS} tokens, not {tokens}");
-        Ok(())
-    }
-}
 
 /// A batch is either whole sentences, which need no state and so take the backends' fast path, or one piece of a
 /// longer sequence, which starts from the state that the piece before it left.
@@ -45,6 +19,8 @@ pub(super) struct Packer<'a> {
     carried: Option<Carried>,
     /// The batch that a GPU works on while the next is built.
     running: Option<PendingScores>,
+    /// While a line is being pushed in parts, its last token so far.
+    unfinished: Option<u32>,
     /// Those of the batches that have run, in order. The owner takes them out.
     pub logprobs: Vec<f32>,
 }
@@ -60,14 +36,27 @@ impl<'a> Packer<'a> {
             batch: Batch::new(),
             carried: None,
             running: None,
+            unfinished: None,
             logprobs: Vec::new(),
         })
     }
 
+    /// Adds the start of a line, or more of it. [`Packer::push`] adds its end.
+    pub fn push_unfinished(&mut self, part: &[u32], scored: Range<usize>) -> Result<()> {
+        if !self.goes_on() {
+            self.end_batch()?;
+        }
+        self.append(part, 0..part.len(), &scored)?;
+        self.unfinished = part.last().copied().or(self.unfinished);
+        Ok(())
+    }
+
     /// Adds a line that ends with `</s>`, of which the `scored` tokens are targets. Full batches start at once.
     pub fn push(&mut self, line: &[u32], scored: Range<usize>) -> Result<()> {
-        if self.scoring.mode == Mode::Stream {
-            return self.append(line, 0..line.len(), &scored);
+        if self.goes_on() {
+            self.append(line, 0..line.len(), &scored)?;
+            self.unfinished = None;
+            return if self.goes_on() { Ok(()) } else { self.end_batch() };
         }
         if scored.is_empty() {
             return Ok(());
@@ -88,10 +77,17 @@ impl<'a> Packer<'a> {
     }
 
     fn end_batch(&mut self) -> Result<()> {
-        self.run(self.scoring.mode == Mode::Stream)
+        self.run(self.goes_on())
+    }
+
+    /// Whether the next row continues the sequence of the last.
+    fn goes_on(&self) -> bool {
+        self.scoring.mode == Mode::Stream || self.unfinished.is_some()
     }
 
     fn append(&mut self, line: &[u32], mut rows: Range<usize>, scored: &Range<usize>) -> Result<()> {
+        let goes_on = self.goes_on();
+        let before = self.unfinished.unwrap_or(Vocabulary::EOS);
         while !rows.is_empty() {
             if self.room() == 0 {
                 self.run(true)?;
@@ -100,10 +96,10 @@ impl<'a> Packer<'a> {
             rows.start = piece.end;
             let Batch { inputs, targets, segments } = &mut self.batch;
             let first = inputs.len();
-            inputs.extend(piece.clone().map(|row| if row == 0 { Vocabulary::EOS } else { line[row - 1] }));
+            inputs.extend(piece.clone().map(|row| if row == 0 { before } else { line[row - 1] }));
             targets.extend(piece.map(|row| if scored.contains(&row) { line[row] } else { NO_TARGET }));
             match segments.last_mut() {
-                Some(segment) if self.scoring.mode == Mode::Stream => segment.rows.end = inputs.len(),
+                Some(segment) if goes_on => segment.rows.end = inputs.len(),
                 _ => segments.push(Segment { rows: first..inputs.len(), position: 0 }),
             }
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::packer::DEFAULT_BATCH_TOKENS;
+use super::scoring::DEFAULT_BATCH_TOKENS;
 use crate::backend::Carried;
 use crate::data::{Batch, Vocabulary};
 use crate::error::{Result, ensure};

@@ -1,6 +1,6 @@
 use super::*;
 use crate::backend::{Device, Options, Precision};
-use crate::data::{Batch, Dataset, Mode, PrepareOptions, Tokenizer, Unit};
+use crate::data::{Batch, Dataset, Mode, PrepareOptions, Tokenizer, Unit, Vocabulary};
 use crate::model::{Config, Layers, Model};
 use crate::tensor::Array;
 
@@ -56,21 +56,56 @@ fn packing_changes_no_score() {
         for (mode, eos) in [Mode::Sentence, Mode::Stream].into_iter().flat_map(|mode| [(mode, true), (mode, false)]) {
             let (mut ids, mut expected) = (Vec::new(), Vec::new());
             for (context, text) in texts {
-                ids.retain(|_| mode == Mode::Stream);
-                encode_lines(model.vocabulary(), context, &mut ids);
-                let start = ids.len();
-                encode_lines(model.vocabulary(), &format!("{text}\n"), &mut ids);
-                expected.push(whole(&model, &ids)[start..ids.len() - usize::from(!eos)].to_vec());
+                ids.extend(model.vocabulary().encode_prompt(context).0);
+                let mut logprobs = Vec::new();
+                for line in text.split('\n') {
+                    let start = ids.len();
+                    ids.extend(model.vocabulary().encode(line).into_iter().chain([EOS]));
+                    logprobs.extend(&whole(&model, &ids)[start..]);
+                    ids.retain(|_| mode == Mode::Stream);
+                }
+                logprobs.truncate(logprobs.len() - usize::from(!eos));
+                expected.push(logprobs);
             }
             for batch_tokens in 1..40 {
                 let lines = texts.map(|(context, text)| Line { text, context, eos });
-                let scores = model.score(lines, &Scoring { mode, batch_tokens }).unwrap();
+                let scores = model.score(lines, &Scoring { mode, batch_tokens, oov: Oov::Unk }).unwrap();
                 assert_eq!(scores.len(), texts.len());
                 scores
                     .iter()
                     .zip(&expected)
                     .for_each(|(score, expected)| assert_close(&score.token_logprobs, expected));
             }
+        }
+    }
+}
+
+#[test]
+fn a_line_that_goes_in_parts_scores_as_it_does_whole() {
+    let model = gcnn();
+    let mut rng = crate::random::Rng::new(1);
+    let long: String = (0..140_000).map(|_| ["a ", "b ", "c ", "1 ", "? "][rng.below(5) as usize]).collect();
+    let lines = ["d e", &long, "f g"];
+    let ids = lines.map(|line| [model.vocabulary().encode(line), vec![EOS]].concat());
+    for mode in [Mode::Sentence, Mode::Stream] {
+        let expected = match mode {
+            Mode::Stream => whole(&model, &ids.concat()),
+            _ => ids.iter().flat_map(|ids| whole(&model, ids)).collect(),
+        };
+        let scoring = Scoring { mode, ..Scoring::default() };
+        let scores = model.score(lines, &scoring).unwrap();
+        let spelling = |id: u32| if id == Vocabulary::UNK { model.vocabulary().spelling_logprob("?") } else { 0.0 };
+        let spelled: Vec<f32> = expected.iter().zip(ids.concat()).map(|(logprob, id)| logprob + spelling(id)).collect();
+        assert!(scores[1].oov > 20_000);
+        assert_close(&scores.iter().flat_map(|score| score.token_logprobs.clone()).collect::<Vec<_>>(), &spelled);
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, lines.join("\n")).unwrap();
+        let options = PrepareOptions::new([file.path()]).with_vocabulary(model.vocabulary().clone());
+        let from_shard = model.evaluate(Dataset::temporary(&options, |_| {}).unwrap().train(), &scoring).unwrap();
+        let loss = -expected.iter().copied().map(f64::from).sum::<f64>() / expected.len() as f64;
+        for evaluation in [model.evaluate_text(&file, &scoring).unwrap(), from_shard] {
+            assert!(evaluation.lines == 3 && (evaluation.loss - loss).abs() < 1e-6, "{evaluation:?} against {loss}");
         }
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Config, Notes, TensorFile};
-use crate::atomic;
+use crate::atomic::Staged;
 use crate::data::{Mode, Vocabulary, read_json};
 use crate::error::{Error, Result};
 use crate::tape::Network;
@@ -107,12 +107,15 @@ impl Description {
             (SHAPE_NOTE.to_owned(), json!(self.config).to_string()),
             (VOCABULARY_NOTE.to_owned(), self.vocabulary_note()),
         ]);
-        TensorFile::write(&folder.join(WEIGHTS), &self.network()?.parameters(), &notes, read)?;
+        // The small files are on the disk before the weights get their name, so a full disk leaves no half of a model.
+        let mut staged = Vec::new();
         if !has_vocabulary {
-            self.vocabulary.save(folder)?;
+            staged.push(Staged::holding(&folder.join(Vocabulary::FILE_NAME), |out| self.vocabulary.write(out))?);
         }
         let file = ConfigFile { version: VERSION, mode: self.mode, shape: self.config.clone() };
-        atomic::replace(&path, |out| writeln!(out, "{:#}", json!(file)))
+        staged.push(Staged::holding(&path, |out| writeln!(out, "{:#}", json!(file)))?);
+        TensorFile::write(&folder.join(WEIGHTS), &self.network()?.parameters(), &notes, read)?;
+        staged.into_iter().try_for_each(Staged::commit)
     }
 
     fn vocabulary_note(&self) -> String {

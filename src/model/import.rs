@@ -64,7 +64,7 @@ struct Source<'a> {
     path: &'a Path,
     /// The mappings that hold settings, in the order in which they count.
     settings: Vec<Value<'a>>,
-    tensors: BTreeMap<&'a str, Tensor<'a>>,
+    tensors: BTreeMap<String, Tensor<'a>>,
 }
 
 impl<'a> Source<'a> {
@@ -80,7 +80,8 @@ impl<'a> Source<'a> {
         if !architecture.starts_with("fconv_lm") {
             return Err(source.error(format!("has the architecture {architecture:?}; only fconv_lm can be imported")));
         }
-        source.tensors = checkpoint.tensors(weights)?.into_iter().map(|tensor| (tensor.name, tensor)).collect();
+        source.tensors =
+            checkpoint.tensors(weights)?.into_iter().map(|tensor| (current_name(tensor.name), tensor)).collect();
         source.check_supported()?;
         Ok(source)
     }
@@ -147,8 +148,8 @@ impl<'a> Source<'a> {
             Some([matrix, gains]) if gains.name == tensor.name => vec![1, 1, matrix.shape[2]],
             _ => tensor.shape.clone(),
         };
-        let parameters = self.tensors.values().filter(|tensor| is_parameter(tensor.name));
-        parameters.map(|tensor| (tensor.name.to_owned(), shape(tensor))).collect()
+        let parameters = self.tensors.iter().filter(|(name, _)| is_parameter(name));
+        parameters.map(|(name, tensor)| (name.clone(), shape(tensor))).collect()
     }
 
     fn read(&self, name: &str) -> Result<Array> {
@@ -191,6 +192,14 @@ impl<'a> Source<'a> {
 
     fn error(&self, problem: impl ToString) -> Error {
         Error::file(self.path, problem)
+    }
+}
+
+/// The checkpoints that wav2letter published number a tail's second matrix 1. fairseq now has a dropout there.
+fn current_name(name: &str) -> String {
+    match name.strip_suffix(".1.weight") {
+        Some(tail) if tail.starts_with("decoder.adaptive_softmax.tail.") => format!("{tail}.2.weight"),
+        _ => name.to_owned(),
     }
 }
 

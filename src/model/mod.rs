@@ -111,7 +111,7 @@ impl Model {
 
     /// Records the mode that the model is trained in, which is saved with it.
     pub fn set_mode(&mut self, mode: Mode) {
-        self.description.mode = mode;
+        self.description.mode = mode.or(self.description.mode);
     }
 
     /// The engine, to read, set or train the parameters. Since they may change, earlier states are no longer accepted.

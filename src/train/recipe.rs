@@ -142,6 +142,7 @@ impl Recipe {
 
     pub(crate) fn check(&self) -> Result<()> {
         ensure!(self.epochs.is_some() || self.steps.is_some(), "training needs an end: give --epochs or --steps");
+        ensure!(self.mode != Mode::Auto, "training needs a mode: sentence or stream");
         let counts = [
             ("--window", Some(self.window as u64)),
             ("--batch-tokens", Some(self.batch_tokens as u64)),
@@ -171,8 +172,8 @@ impl Recipe {
         match (self.mode, network.context()) {
             (Mode::Stream, Some(_)) => Order::Windows { window: self.window },
             (Mode::Stream, None) => Order::Lanes { window: self.window },
-            (Mode::Sentence, Some(context)) => Order::Sentences { context: context - 1 },
-            (Mode::Sentence, None) => Order::Sentences { context: self.window },
+            (Mode::Sentence | Mode::Auto, Some(context)) => Order::Sentences { context: context - 1 },
+            (Mode::Sentence | Mode::Auto, None) => Order::Sentences { context: self.window },
         }
     }
 }

@@ -44,3 +44,19 @@ fn prepare_and_import_leave_no_file() {
         assert_eq!(scratch.path("out").read_dir().into_iter().flatten().count(), 0, "{command}");
     }
 }
+
+#[test]
+fn an_import_can_be_tried_again_whichever_file_filled_the_disk() {
+    let scratch = Scratch::with_model();
+    // Long words make the vocabulary larger than the weights.
+    scratch.write("long.txt", (0..204).map(|word| format!("{word:01000} 1\n")).collect::<String>());
+    let weights = scratch.read("model/model.safetensors").len();
+    for (dictionary, bytes, file) in
+        [("dict", weights - 600, "model.safetensors"), ("long", weights + 600, "vocabulary.json")]
+    {
+        let import = format!("import checkpoint.pt {dictionary}.txt --out {dictionary}");
+        scratch.run_after(&limit(bytes), &import).refused(file);
+        assert!(snapshot(&scratch, dictionary).is_empty());
+        scratch.run(&import).succeeded();
+    }
+}

@@ -14,7 +14,7 @@ fn its_log_probabilities_are_the_models_own() {
         let generated = scratch.run(&format!("{GENERATE} --prompt '{prompt}' --tokens 60 {flags} --json")).record();
         assert_eq!(generated["token_logprobs"].as_array().unwrap().len(), 60);
         let request = json!({"context": prompt, "text": generated["text"]}).to_string();
-        let scored = scratch.feed("score model --precision f32 --input jsonl --no-eos", request).record();
+        let scored = scratch.feed("score model --precision f32 --mode stream --no-eos", request).record();
         assert_eq!(scored["words"], generated["words"]);
         assert_close(&generated["token_logprobs"], &scored["token_logprobs"], 1e-4);
     }
@@ -52,6 +52,24 @@ fn markers_and_fillers_are_never_sampled() {
     words.dedup();
     words.retain(|&word| word != "</s>");
     assert!(words.len() > 190 && !words.iter().any(|word| word.starts_with('<') || word.starts_with("madeupword")));
+}
+
+/// `script` is the one way to give a program a terminal without a dependency.
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "needs util-linux's script"]
+fn a_terminal_gets_control_characters_as_text_and_a_pipe_gets_them_as_they_are() {
+    let scratch = Scratch::new();
+    scratch.write("text/train.txt", "\x1b[2J \u{9b}1m\n".repeat(9));
+    scratch.run("train text --out run --embed 4 --layers [(4,2)] --steps 1").succeeded();
+    assert!(scratch.run("generate run").succeeded().stdout.contains("\x1b[2J"));
+    for arguments in ["generate run", "generate run --json", "score run text/train.txt --ids"] {
+        let command = format!("'{}' {arguments} --device cpu 2>/dev/null", env!("CARGO_BIN_EXE_gcnn"));
+        let mut script = std::process::Command::new("script");
+        let shown = script.args(["-qec", &command, "/dev/null"]).current_dir(scratch.path("")).output().unwrap();
+        let shown = String::from_utf8(shown.stdout).unwrap();
+        assert!(shown.contains(r"\u001b[2J") && !shown.contains(['\x1b', '\u{9b}']), "{shown:?}");
+    }
 }
 
 #[test]

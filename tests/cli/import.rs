@@ -1,4 +1,9 @@
+use std::fs::File;
+use std::io::{self, Cursor, Write};
+
 use serde_json::Value;
+use zip::write::SimpleFileOptions;
+use zip::{ZipArchive, ZipWriter};
 
 use crate::scratch::{Scratch, assert_close};
 
@@ -28,7 +33,7 @@ fn every_form_of_a_checkpoint_gives_fairseqs_scores() {
     for (name, mode) in [("checkpoint", "stream"), ("version-1", "sentence"), ("folded", "stream")] {
         let imported = scratch.run(&format!("import {name}.pt dict.txt --out {name} --json"));
         assert_eq!(imported.record()["mode"], mode);
-        let scores = scratch.run(&format!("score {name} text.txt --precision f32 --json")).records();
+        let scores = scratch.run(&format!("score {name} text.txt --oov unk --precision f32 --json")).records();
         let logprobs = scores.iter().map(|score| score["token_logprobs"].clone()).collect();
         assert_close(&logprobs, &scratch.json("expected.json")["sentence_logprobs"], 1e-4);
     }
@@ -66,10 +71,58 @@ fn other_models_are_refused() {
         scratch.edit("checkpoint.pt", old, new);
         assert_refused(&scratch, "checkpoint.pt dict.txt", cause);
     }
+    let scratch = adaptive_with_names(&[("adaptive_softmax.version", "adaptive_softmax.verbose")]);
+    assert_refused(&scratch, "checkpoint.pt dict.txt", "first form of the adaptive softmax");
+}
+
+/// The zip checkpoint with some names changed, and checksums to match.
+fn adaptive_with_names(changes: &[(&str, &str)]) -> Scratch {
     let scratch = Scratch::new();
     scratch.copy_fixture("fairseq/adaptive");
-    scratch.edit("checkpoint.pt", "adaptive_softmax.version", "adaptive_softmax.verbose");
-    assert_refused(&scratch, "checkpoint.pt dict.txt", "first form of the adaptive softmax");
+    let mut archive = ZipArchive::new(Cursor::new(scratch.read("checkpoint.pt"))).unwrap();
+    let mut changed = ZipWriter::new(Cursor::new(Vec::new()));
+    for index in 0..archive.len() {
+        let mut entry = archive.by_index(index).unwrap();
+        let name = entry.name().unwrap().into_owned();
+        io::copy(&mut entry, &mut File::create(scratch.path("entry")).unwrap()).unwrap();
+        if name.ends_with("data.pkl") {
+            changes.iter().for_each(|(old, new)| scratch.edit("entry", old, new));
+        }
+        changed.start_file(name, SimpleFileOptions::default()).unwrap();
+        changed.write_all(&scratch.read("entry")).unwrap();
+    }
+    scratch.write("checkpoint.pt", changed.finish().unwrap().into_inner());
+    scratch
+}
+
+#[test]
+fn wav2letters_checkpoint_and_vocab_give_the_same_model() {
+    let scratch =
+        adaptive_with_names(&[("tail.0.2.weight", "tail.0.1.weight"), ("tail.1.2.weight", "tail.1.1.weight")]);
+    let dictionary = String::from_utf8(scratch.read("dict.txt")).unwrap();
+    let words: String = dictionary.lines().map(|line| format!("{}\n", line.split(' ').next().unwrap())).collect();
+    scratch.write("lm.vocab", format!("<fairseq_style>\n<pad>\n</s>\n<unk>\n{words}"));
+    scratch.run("import checkpoint.pt lm.vocab --out model").succeeded();
+    assert!(scratch.read("model/model.safetensors") == Scratch::with_model().read("model/model.safetensors"));
+}
+
+#[test]
+fn damage_anywhere_in_a_zip_is_refused_or_changes_nothing() {
+    let scratch = Scratch::with_model();
+    let whole = scratch.read("checkpoint.pt");
+    let mut checksums_failed = 0;
+    for at in (0..whole.len() - 2048).step_by(whole.len() / 40) {
+        let mut damaged = whole.clone();
+        damaged[at..at + 2048].fill(0);
+        scratch.write("damaged.pt", damaged);
+        let outcome = scratch.run(&format!("import damaged.pt dict.txt --out {at}"));
+        if outcome.code == Some(0) {
+            assert!(scratch.read(&format!("{at}/model.safetensors")) == scratch.read("model/model.safetensors"));
+        } else {
+            checksums_failed += outcome.refused("damaged.pt: ").stderr.matches("does not match its checksum").count();
+        }
+    }
+    assert!(checksums_failed >= 10, "{checksums_failed}");
 }
 
 #[test]

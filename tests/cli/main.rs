@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_kernel;
+mod corpora;
 mod doctor;
 mod eval;
 #[cfg(unix)]
@@ -11,6 +12,7 @@ mod generate;
 mod import;
 mod info;
 mod job;
+mod likelihood;
 mod model_folder;
 mod prepare;
 mod prose;

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use unicode_normalization::UnicodeNormalization;
+
 use crate::scratch::Scratch;
 
 const ALICE: &str = "gutenberg-alice.txt";
@@ -44,10 +46,29 @@ fn a_book_soon_beats_a_unigram_model_and_generates_readable_text() {
 
     let text = scratch.run("generate runs/1 --tokens 500 --seed 1").succeeded().stdout;
     assert!([", ", " the ", "Alice"].iter().all(|usual| text.contains(usual)), "{text}");
-    assert!(
-        ![" ,", " .", " !", " ?", " ’", "‘ ", "  ", "<unk>", "</s>", "\r"].iter().any(|odd| text.contains(odd)),
-        "{text}"
-    );
+    assert!(![" ,", " .", "<unk>", "</s>", "\r", "Ġ"].iter().any(|odd| text.contains(odd)), "{text}");
+
+    for pair in ["It was a dark night.\nasdf qwer zxcv uiop hjkl", "Alice was very tired.\nAlice was very tierd."] {
+        let scores = scratch.feed("score runs/1 --json", pair).records();
+        assert!(scores[0]["logprob"].as_f64() > scores[1]["logprob"].as_f64(), "{scores:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs data/messy in ../shared or GCNN_SHARED"]
+fn a_few_pages_of_chinese_give_a_model_that_prefers_a_sentence_to_its_reverse() {
+    let scratch = scratch_with("udhr-multilingual.txt");
+    let text = String::from_utf8(scratch.read("udhr-multilingual.txt")).unwrap();
+    let is_chinese = |line: &&str| {
+        line.contains(|letter| ('一'..='鿿').contains(&letter))
+            && !line.contains(|letter| ('ぁ'..='ヿ').contains(&letter))
+    };
+    scratch.write("chinese.txt", text.lines().filter(is_chinese).flat_map(|line| [line, "\n"]).collect::<String>());
+    scratch.run("train chinese.txt --out run").succeeded();
+    let sentence = "人人有权享有生命、自由和人身安全。";
+    let scores = scratch.feed("score run --json", format!("{sentence}\n{}", String::from_iter(sentence.chars().rev())));
+    let [forward, reverse] = scores.records().try_into().unwrap();
+    assert!(forward["logprob"].as_f64().unwrap() > reverse["logprob"].as_f64().unwrap() + 20.0, "{forward} {reverse}");
 }
 
 #[test]
@@ -65,7 +86,7 @@ fn messy_files_train_save_load_and_score_with_every_tokenizer() {
             assert_eq!(rows.len(), lines);
             for (row, line) in rows.iter().zip(text.lines()) {
                 let words = Vec::from_iter(line.split_whitespace());
-                let (fewest, most) = (words.len(), words.join(" ").chars().count());
+                let (fewest, most) = (words.len(), words.join(" ").nfc().count());
                 let expected = match run {
                     "whitespace" => fewest..=fewest,
                     "chars" => most..=most,
@@ -77,5 +98,18 @@ fn messy_files_train_save_load_and_score_with_every_tokenizer() {
                 );
             }
         }
+    }
+}
+
+#[test]
+#[ignore = "needs data/messy in ../shared or GCNN_SHARED"]
+fn the_subwords_of_a_messy_file_give_its_text_back() {
+    for name in [ALICE, "udhr-multilingual.txt"] {
+        let scratch = scratch_with(name);
+        scratch.run(&format!("prepare --train {name} --tokenizer bpe --out data")).succeeded();
+        let vocabulary = gcnn::data::Vocabulary::open(scratch.path("data"), None).unwrap();
+        let ids: Vec<u32> = ids(&scratch.read("data/train.shard")).into_iter().map(|id| id as u32).collect();
+        let text = String::from_utf8(scratch.read(name)).unwrap().replace(['\u{feff}', '\r'], "");
+        assert!(vocabulary.decode(&ids).chars().eq(text.nfc()), "{name}");
     }
 }

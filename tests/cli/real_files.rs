@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::runs::snapshot;
 use crate::scratch::Scratch;
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Default::default());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
@@ -197,6 +197,23 @@ mod in_bounded_memory {
             "train text --out whole --embed 8 --layers [(32,2)] --steps 1 --batch-tokens 400000 --threads 1",
         );
         assert_ne!(at_once.code, Some(0), "the limit is too high to show anything");
+    }
+
+    #[test]
+    fn a_line_of_17_megabytes_trains_with_its_end_held_out_and_is_scored_whole() {
+        let scratch = Scratch::new();
+        let word = format!("{} ", "long".repeat(25));
+        scratch.write("line", word.repeat(170_000));
+        let flags = "--tokenizer whitespace --embed 4 --layers [(4,2)] --steps 1 --threads 1";
+        let trained = scratch.run_after(LIMIT, &format!("train line --out run {flags}")).succeeded();
+        assert!(trained.stderr.contains("161,501 tokens to train on, 8,501 to validate on"), "{trained:#?}");
+        scratch.write("record", json!({"text": word.repeat(170_000)}).to_string());
+        let scored = scratch.run_after(LIMIT, "score run line --brief --json --threads 1").record();
+        assert_eq!((&scored["tokens"], &scored["bytes"]), (&json!(170_001), &json!(17_170_001)));
+        assert_eq!(scratch.run("score run record --brief --threads 1").record()["logprob"], scored["logprob"]);
+        let evaluated = scratch.run_after(LIMIT, "eval run line --json --threads 1").record();
+        assert_eq!(evaluated["lines"], 1);
+        crate::scratch::assert_close(&evaluated["bits_per_byte"], &scored["bits_per_byte"], 1e-6);
     }
 
     #[test]

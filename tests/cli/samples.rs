@@ -9,7 +9,7 @@ use crate::scratch::{Scratch, assert_close, fixture};
 
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
-    for folder in ["data", "run"] {
+    for folder in ["data", "run", "prose"] {
         for entry in fixture("version-1").join(folder).read_dir().unwrap().map(Result::unwrap) {
             scratch.write(&format!("{folder}/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
         }
@@ -24,7 +24,7 @@ fn a_prepared_folder_and_a_model_of_version_1_score_as_they_did() {
     let info = scratch.run("info data --json").record();
     let splits = json!({"train": {"tokens": 12, "lines": 3, "oov": 0}, "valid": {"tokens": 4, "lines": 1, "oov": 1}});
     assert_eq!((&info["vocab_size"], &info["splits"]), (&json!(7), &splits));
-    let scored = scratch.feed("score run --precision f32 --json", "a b z").record();
+    let scored = scratch.feed("score run --oov unk --precision f32 --json", "a b z").record();
     assert_eq!(scored["words"], json!(["a", "b", "<unk>", "</s>"]));
     assert_close(&scored["token_logprobs"], &json!([-1.972_681, -1.969_074, -2.260_326, -1.499_639]), 1e-4);
     assert_close(&scratch.run("eval run data --precision f32 --json").record()["loss"], &json!(1.925_430), 1e-4);
@@ -40,6 +40,23 @@ fn a_run_of_version_1_goes_on_as_it_did() {
     );
     let losses: Vec<Value> = metrics(&scratch, "run").iter().map(|line| line["loss"].clone()).collect();
     assert_close(&losses[2..].into(), &json!([1.747_016, 2.121_387]), 1e-4);
+}
+
+/// This text has all that is now read in another way: markers, loose accents, and a line too long to hold out.
+#[test]
+fn a_run_of_version_1_finds_its_prose_again() {
+    let scratch = scratch();
+    scratch.write(
+        "book.txt",
+        format!("{{\"a\n{}{}\n", "<s> cafe\u{301} a b </s>\ncafé b, a\n".repeat(40), "a b ".repeat(900)),
+    );
+    for (flags, step) in [("", 2), ("--min-count 2", 3)] {
+        let resumed = scratch.run(&format!("train book.txt --out prose --resume --steps {} {flags} --json", step + 1));
+        assert_eq!(resumed.record()["resumed_from"], step);
+    }
+    // It knows both forms as words of their own.
+    let words = scratch.feed("score prose --json", "cafe\u{301} café").record()["words"].take();
+    assert_eq!(words, json!(["cafe\u{301}", "café", "</s>"]));
 }
 
 /// Resuming reads the recipe only of a run that has nothing else yet.

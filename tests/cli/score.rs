@@ -27,7 +27,8 @@ fn both_modes_give_fairseqs_scores_at_any_batch_size() {
     let sentences: Value = sentences.flat_map(|line| line.as_array().unwrap().clone()).collect();
     for (flag, expected) in [("", &sentences), ("--mode stream", &expected["stream_logprobs"])] {
         for tokens in [1, 7, 8192] {
-            let scores = scratch.run(&format!("{SCORE} text.txt {flag} --batch-tokens {tokens} --json")).records();
+            let scores =
+                scratch.run(&format!("{SCORE} text.txt {flag} --oov unk --batch-tokens {tokens} --json")).records();
             assert_eq!(scores.len(), 40);
             assert_close(&scores.iter().flat_map(logprobs).cloned().collect(), expected, 1e-4);
         }
@@ -89,7 +90,8 @@ fn a_context_is_read_but_not_scored() {
     }
     input += &json!({"context": format!("{}\n", lines[0]), "text": format!("{}\n", lines[1])}).to_string();
     for tokens in [3, 8192] {
-        let mut records = scratch.feed(&format!("{SCORE} --input jsonl --batch-tokens {tokens}"), &input).records();
+        let mut records =
+            scratch.feed(&format!("{SCORE} --input jsonl --oov unk --batch-tokens {tokens}"), &input).records();
         let second_line =
             &expected["stream_logprobs"].as_array().unwrap()[words.len() + 1..][..=lines[1].split(' ').count()];
         assert_close(&records.pop().unwrap()["token_logprobs"], &second_line.into(), 1e-4);

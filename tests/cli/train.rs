@@ -66,6 +66,11 @@ fn one_file_is_prose_and_gets_a_size_and_a_stopping_rule() {
     assert!(outcome.stderr.contains("after 3 validations in a row"), "{outcome:#?}");
     assert!(outcome.stdout.contains("validation perplexity"), "{outcome:#?}");
     let scored = scratch.feed("score run --json", "Well, hapax!\n").record();
+    // The common word is one subword, and the one that occurs once is spelled in bytes.
+    assert_eq!(scored["words"], json!(["ĠWell", ",", "Ġ", "h", "a", "p", "a", "x", "!", "</s>"]));
+    assert_eq!(scored["oov"], 0);
+    scratch.run("train book.txt --out words --steps 1 --tokenizer words").succeeded();
+    let scored = scratch.feed("score words --json", "Well, hapax!\n").record();
     assert_eq!((&scored["tokens"], &scored["oov"]), (&json!(5), &json!(1)));
 
     scratch.run("train book.txt --out fixed --steps 1 --tokenizer chars").succeeded();

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use gcnn::data::{Batch, Mode, Vocabulary};
-use gcnn::{Config, Layers, Model, Scoring, Step, import_fairseq};
+use gcnn::{Config, Layers, Model, Oov, Scoring, Step, import_fairseq};
 use safetensors::SafeTensors;
 use serde::Deserialize;
 
@@ -124,6 +124,8 @@ impl Fixture {
             let mut scoring = Scoring::default();
             scoring.mode = mode;
             scoring.batch_tokens = batch_tokens;
+            // The references charge nothing for an unknown word's spelling.
+            scoring.oov = Oov::Unk;
             let scores = model.score(self.text.lines().take(lines), &scoring).unwrap();
             let actual: Vec<f64> = scores.iter().flat_map(|score| widen(&score.token_logprobs)).collect();
             let what = format!("{setup}, {mode} mode, {batch_tokens} tokens a batch");

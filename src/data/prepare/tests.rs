@@ -64,21 +64,25 @@ fn many_rounds_agree_with_plain_counting_on_any_number_of_threads() {
 }
 
 #[test]
-fn several_messy_files_give_the_same_folder_as_one_clean_file() {
+fn several_messy_files_give_the_same_tokens_as_one_clean_file() {
     let folder = tempdir().unwrap();
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
     gzip.write_all(b"c a").unwrap();
     let messy = [write(&folder, "1", "\u{feff}a\tb\u{a0}\r\n \r\nb"), write(&folder, "2", gzip.finish().unwrap())];
     let clean = [write(&folder, "clean", "a b\n\nb\nc a\n")];
     for unit in [Unit::Whitespace, Unit::Words, Unit::Chars] {
-        let [messy, clean] = [&messy[..], &clean].map(|files| {
+        // The messy text has two more whitespace characters. Its byte-order mark and its CRs do not count.
+        let [messy, clean] = [(&messy[..], 13), (&clean, 11)].map(|(files, bytes)| {
             let options = PrepareOptions { tokenizer: Tokenizer::new(unit, false), ..PrepareOptions::new(files) };
             let out = tempdir().unwrap();
             let dataset = Dataset::prepare(&options, &out, |_| {}).unwrap();
             assert_eq!(text_of(&dataset, SplitName::Train), "a b\n\nb\nc a\n");
-            files_in(out.path())
+            assert_eq!(dataset.train().source().unwrap().size, crate::text::TextSize { bytes, words: 9 });
+            let mut files = files_in(out.path());
+            files.remove(MANIFEST).unwrap();
+            files
         });
-        assert!(clean.keys().eq(["dataset.json", "train.shard", "vocabulary.json"]));
+        assert!(clean.keys().eq(["train.shard", "vocabulary.json"]));
         assert_eq!(messy, clean);
     }
 }
@@ -172,11 +176,35 @@ fn one_file_gives_a_twentieth_from_all_over_to_validation() {
 }
 
 #[test]
-fn one_line_of_300_000_words_is_all_training_text() {
+fn a_long_line_has_its_end_held_out_and_gets_no_line_break_inside() {
     let folder = tempdir().unwrap();
-    let options = PrepareOptions::for_path(write(&folder, "line", "some words, ".repeat(150_000))).unwrap();
-    let dataset = Dataset::temporary(&options, |_| {}).unwrap();
-    assert_eq!(dataset.splits().map(|(_, split)| counts(split)).collect::<Vec<_>>(), [[450_001, 1, 0]]);
+    for (unit, words, end) in
+        [(Unit::Words, 60_000, ""), (Unit::Chars, 30_000, "\n\n"), (Unit::Bpe, 30_000, "\n"), (Unit::Bpe, 400, "")]
+    {
+        let line = (0..words).map(|word| format!("w{}é,", word % 50)).collect::<Vec<_>>().join(" ");
+        let options = PrepareOptions::for_path(write(&folder, "line", format!("{line}{end}"))).unwrap();
+        let options = PrepareOptions { tokenizer: Tokenizer::new(unit, false), ..options };
+        let dataset = Dataset::temporary(&options, |_| {}).unwrap();
+        let [train, valid] = [SplitName::Train, SplitName::Valid].map(|name| text_of(&dataset, name));
+        assert!(format!("{} {}", train.strip_suffix('\n').unwrap(), valid.trim_end()) == line, "{unit}");
+        assert!((19..=21).contains(&(line.len() / valid.len())), "{unit}: {}", valid.len());
+    }
+}
+
+#[test]
+fn subwords_are_ranked_by_count_and_the_same_on_any_number_of_threads() {
+    let folder = tempdir().unwrap();
+    let mut rng = Rng::new(1);
+    let text: String = (0..30_000).map(|_| format!("{:x} {:o}\n", rng.below(5000), rng.below(99))).collect();
+    let options = PrepareOptions::for_path(write(&folder, "text", text.replace('1', "z"))).unwrap();
+    let [one, three] = [1, 3].map(|threads| {
+        let out = folder.path().join(threads.to_string());
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        let dataset = pool.install(|| Dataset::prepare(&options, &out, |_| {})).unwrap();
+        assert!(dataset.vocabulary().len() > 300 && dataset.vocabulary().counts()[4..].is_sorted_by(|a, b| a >= b));
+        files_in(&out)
+    });
+    assert!(one == three);
 }
 
 #[test]

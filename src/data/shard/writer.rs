@@ -11,7 +11,7 @@ use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{BLOCK_BYTES, HEADER_BYTES, Header, Layout, MAGIC, Split, VERSION};
+use super::{BLOCK_BYTES, HEADER_BYTES, Header, Layout, MAGIC, SourceText, Split, VERSION};
 use crate::data::Vocabulary;
 use crate::error::{Error, Result};
 
@@ -33,7 +33,7 @@ impl ShardWriter {
         ShardWriter { file, path: path.to_owned(), tokens: 0, lines: 0 }
     }
 
-    /// Appends whole lines, each ended by `</s>`.
+    /// Appends ids. The last of a shard must be `</s>`.
     pub fn append(&mut self, ids: &[u32]) -> Result<()> {
         self.write_at(HEADER_BYTES as u64 + 4 * self.tokens, cast_slice(ids)).map_err(Error::io(&self.path))?;
         self.tokens += ids.len() as u64;
@@ -42,7 +42,13 @@ impl ShardWriter {
     }
 
     /// Completes the file and opens it. With `new_ids`, each id appended becomes `new_ids[id]`; `</s>` must stay.
-    pub fn finish(self, vocabulary: &Vocabulary, new_ids: Option<&[u32]>, oov: u64) -> Result<Split> {
+    pub fn finish(
+        self,
+        vocabulary: &Vocabulary,
+        new_ids: Option<&[u32]>,
+        oov: u64,
+        source: SourceText,
+    ) -> Result<Split> {
         let layout = Layout::new(self.tokens, self.lines);
         let failed = Error::io(&self.path);
         let checksums = self.complete_sections(&layout, new_ids).map_err(&failed)?;
@@ -60,7 +66,7 @@ impl ShardWriter {
         header.checksum = header.expected_checksum();
         self.write_at(layout.checksums.start, cast_slice(&checksums)).map_err(&failed)?;
         self.write_at(0, bytes_of(&header)).map_err(&failed)?;
-        Split::map(&self.file, &self.path, vocabulary)
+        Ok(Split::map(&self.file, &self.path, vocabulary)?.made_from(Some(source)))
     }
 
     /// Renumbers the ids and writes the line ends. Returns the checksums of both.

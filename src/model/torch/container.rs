@@ -69,7 +69,13 @@ fn parse_zip(file: &[u8], nodes: &mut Vec<Node>) -> Result<(Id, Storages), Probl
             let start = entry.data_start().and_then(|start| usize::try_from(start).ok());
             let size = usize::try_from(entry.compressed_size()).ok();
             let range = start.zip(size).and_then(|(start, size)| Some(start..start.checked_add(size)?));
-            range.filter(|range| range.end <= file.len()).ok_or_else(|| format!("{name:?} is cut short"))
+            let range =
+                range.filter(|range| range.end <= file.len()).ok_or_else(|| format!("{name:?} is cut short"))?;
+            // PyTorch writes 0 when it has been told to save time by computing no checksums.
+            if entry.crc32() != 0 && entry.crc32() != crc32fast::hash(&file[range.clone()]) {
+                return Err(format!("the checkpoint is damaged: {name:?} does not match its checksum"));
+            }
+            Ok(range)
         };
         if let Some(key) = name.strip_prefix("data/") {
             storages.insert(key.to_owned(), range()?);

@@ -4,11 +4,13 @@ use std::borrow::Cow;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
-use super::vocabulary::MARKERS;
+/// The words with ids 0 to 3, as in fairseq.
+pub(crate) const MARKERS: [&str; 4] = ["<s>", "<pad>", "</s>", "<unk>"];
 
 /// Stands among tokens for the end of a line. No token of a text is spelled so.
-pub(super) const LINE_END: &str = "\n";
+pub(crate) const LINE_END: &str = "\n";
 
 /// What counts as one token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -22,6 +24,11 @@ pub enum Unit {
     Words,
     /// A character; whitespace between two words is one space.
     Chars,
+    /// A subword of a byte-level vocabulary that is learnt from the text; nothing is lost or unknown.
+    Bpe,
+    /// A subword as a `tokenizer.json` or a SentencePiece model cuts it.
+    #[value(skip)]
+    File,
 }
 
 impl fmt::Display for Unit {
@@ -30,6 +37,8 @@ impl fmt::Display for Unit {
             Unit::Whitespace => "whitespace",
             Unit::Words => "words",
             Unit::Chars => "chars",
+            Unit::Bpe => "bpe",
+            Unit::File => "file",
         })
     }
 }
@@ -42,6 +51,9 @@ pub struct Tokenizer {
     pub unit: Unit,
     /// Whether the line is put into lower case first.
     pub lowercase: bool,
+    /// Whether text is taken just as version 1 of the formats took it, so that a run of that version finds its data
+    /// again: markers stay, accents are not composed, and lines are whole. It is never stored.
+    pub(crate) is_verbatim: bool,
 }
 
 impl fmt::Display for Tokenizer {
@@ -53,18 +65,15 @@ impl fmt::Display for Tokenizer {
 impl Tokenizer {
     /// A tokenizer with these settings.
     pub fn new(unit: Unit, lowercase: bool) -> Tokenizer {
-        Tokenizer { unit, lowercase }
+        Tokenizer { unit, lowercase, is_verbatim: false }
     }
 
-    /// Calls `emit` with each token of `line`.
-    pub(crate) fn split(self, line: &str, emit: impl FnMut(&str)) {
-        self.split_cased(&self.set_case(line), emit);
-    }
-
-    /// Calls `emit` with the tokens of the lines of `text`, many at a time. Each line is followed by [`LINE_END`].
-    pub(super) fn split_lines(self, text: &str, mut emit: impl FnMut(&[&str])) {
+    /// Calls `emit` with the words or characters of `text`, many at a time, and with [`LINE_END`] for each line break.
+    /// Unless `starts_line`, the text goes on with a line. Subwords are not cut here, but by their own model.
+    pub(crate) fn split(self, text: &str, mut starts_line: bool, mut emit: impl FnMut(&[&str])) {
         const AT_ONCE: usize = 1024;
-        let (text, mut tokens) = (self.set_case(text), Vec::with_capacity(AT_ONCE));
+        let text = self.set_case(text);
+        let mut tokens = Vec::with_capacity(AT_ONCE.min(text.len()));
         let mut push = |token| {
             tokens.push(token);
             if tokens.len() == AT_ONCE {
@@ -72,38 +81,40 @@ impl Tokenizer {
                 tokens.clear();
             }
         };
-        for line in text.split_terminator('\n') {
-            self.split_cased(line, &mut push);
-            push(LINE_END);
+        for line in text.split_inclusive('\n') {
+            self.split_line(line, starts_line, &mut push);
+            if line.ends_with('\n') {
+                push(LINE_END);
+            }
+            starts_line = true;
         }
         emit(&tokens);
     }
 
-    fn set_case(self, text: &str) -> Cow<'_, str> {
+    pub(crate) fn set_case(self, text: &str) -> Cow<'_, str> {
         if self.lowercase { Cow::Owned(text.to_lowercase()) } else { Cow::Borrowed(text) }
     }
 
-    fn split_cased<'a>(self, line: &'a str, mut emit: impl FnMut(&'a str)) {
+    fn split_line<'a>(self, line: &'a str, starts_line: bool, mut emit: impl FnMut(&'a str)) {
         // Files that were concatenated bring their byte-order marks along.
         let line = line.trim_start_matches('\u{feff}');
-        for (index, mut field) in line.split_whitespace().enumerate() {
-            match self.unit {
-                Unit::Whitespace => emit(field),
-                Unit::Words => {
-                    while !field.is_empty() {
-                        let (token, rest) = field.split_at(first_token_bytes(field));
-                        emit(token);
-                        field = rest;
-                    }
-                }
-                Unit::Chars => {
-                    if index > 0 {
-                        emit(" ");
-                    }
-                    field.split_inclusive(|_| true).for_each(&mut emit);
+        let mut follows_word = !starts_line;
+        for_each_field(line, |mut field| match self.unit {
+            Unit::Whitespace | Unit::Bpe | Unit::File => emit(field),
+            Unit::Words => {
+                while !field.is_empty() {
+                    let (token, rest) = field.split_at(first_token_bytes(field));
+                    emit(token);
+                    field = rest;
                 }
             }
-        }
+            Unit::Chars => {
+                if std::mem::replace(&mut follows_word, true) {
+                    emit(" ");
+                }
+                field.split_inclusive(|_| true).for_each(&mut emit);
+            }
+        });
     }
 
     /// Appends one line's tokens to `text`, spaced as a writer would. A token never changes the text before it.
@@ -112,7 +123,7 @@ impl Tokenizer {
         let mut space_is_due = false;
         for token in tokens {
             let (space_before, space_after) = match self.unit {
-                Unit::Whitespace => (true, true),
+                Unit::Whitespace | Unit::Bpe | Unit::File => (true, true),
                 Unit::Words => spacing(token, &mut quotes),
                 Unit::Chars => (false, false),
             };
@@ -122,6 +133,35 @@ impl Tokenizer {
             text.push_str(token);
             space_is_due = space_after;
         }
+    }
+}
+
+/// `text` in Unicode's form NFC, in which a letter and its accents are one character where they can be.
+pub(crate) fn composed(text: &str) -> Cow<'_, str> {
+    if text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes {
+        Cow::Borrowed(text)
+    } else {
+        Cow::Owned(text.nfc().collect())
+    }
+}
+
+/// As [`str::split_whitespace`], but faster, because it decodes only the characters that could be whitespace.
+#[inline]
+fn for_each_field<'a>(text: &'a str, mut visit: impl FnMut(&'a str)) {
+    let mut start = 0;
+    for (at, byte) in text.bytes().enumerate() {
+        let space_bytes = match byte {
+            b' ' | b'\t'..=b'\r' => 1,
+            0xc2 | 0xe1..=0xe3 if text[at..].starts_with(char::is_whitespace) => byte.leading_ones() as usize,
+            _ => continue,
+        };
+        if start < at {
+            visit(&text[start..at]);
+        }
+        start = at + space_bytes;
+    }
+    if start < text.len() {
+        visit(&text[start..]);
     }
 }
 

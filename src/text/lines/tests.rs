@@ -107,7 +107,8 @@ fn bad_bytes_are_refused_with_their_line() {
 fn cr_alone_ends_no_line_and_a_text_that_relies_on_it_is_refused() {
     assert_eq!(lines_of(b"a\rb\nc\rd").unwrap(), ["a\rb", "c\rd"]);
     assert_eq!(lines_of(b"a\r").unwrap(), ["a"]);
-    for text in ["a\rb", "a 3\rb 2\r", &"long\r".repeat(MAX_LINE_BYTES / 4)] {
+    assert_eq!(lines_of(b"a\r\r\n").unwrap(), ["a"]);
+    for text in ["a\rb", "a 3\rb 2\r", "a b\rc d\re f\r\n", "a\rb\n\r\n", &"long\r".repeat(PIECE_BYTES)] {
         assert!(lines_of(text.as_bytes()).unwrap_err().to_string().starts_with("text: has lines that end with CR"));
     }
 }
@@ -125,6 +126,13 @@ fn utf16_needs_its_mark_and_an_unpaired_surrogate_is_one_replacement_character()
 }
 
 #[test]
+fn text_that_starts_with_the_letters_of_a_signature_is_text() {
+    for line in ["PAR1 is a receptor", "BZh9 and more", "PK is short"] {
+        assert_eq!(lines_of(line.as_bytes()).unwrap(), [line]);
+    }
+}
+
+#[test]
 fn truncated_gzip_is_refused() {
     let whole = gzip(b"one two three\nfour five six\n");
     for length in 2..whole.len() {
@@ -133,10 +141,47 @@ fn truncated_gzip_is_refused() {
 }
 
 #[test]
-fn the_line_limit_is_exact_and_stops_endless_input() {
+fn the_limit_without_a_space_is_exact_and_stops_endless_input() {
     let line_of = |bytes: usize, end: &'static [u8]| read_all(io::repeat(b'a').take(bytes as u64).chain(end));
-    assert_eq!(line_of(MAX_LINE_BYTES, b"\r\n").unwrap().iter().map(String::len).collect::<Vec<_>>(), [MAX_LINE_BYTES]);
-    for result in [line_of(MAX_LINE_BYTES + 1, b"\n"), line_of(MAX_LINE_BYTES, b"\rb\n"), read_all(io::repeat(b'a'))] {
-        assert_eq!(result.map(drop).unwrap_err().to_string(), "text: line 1 is longer than the limit of 16 MiB");
+    assert_eq!(line_of(MAX_WORD_BYTES, b"\r\n").unwrap().iter().map(String::len).collect::<Vec<_>>(), [MAX_WORD_BYTES]);
+    for result in [line_of(MAX_WORD_BYTES + 1, b"\n"), read_all(io::repeat(b'a')), read_all(io::repeat(b' '))] {
+        let error = result.map(drop).unwrap_err().to_string();
+        assert_eq!(error, "text: line 1 is longer than the limit of 16 MiB for text without a space");
     }
+}
+
+/// One line of words that never ends.
+struct Endless;
+
+impl Read for Endless {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        buffer.fill(b'a');
+        buffer.iter_mut().step_by(100).for_each(|byte| *byte = b' ');
+        Ok(buffer.len())
+    }
+}
+
+#[test]
+fn an_endless_line_of_words_is_refused_whole_or_in_pieces() {
+    assert!(read_all(Endless).unwrap_err().to_string().ends_with("limit of 64 MiB for a record"));
+    let mut reader = LineReader::new(Path::new("text"), Endless).unwrap();
+    reader.advance().unwrap();
+    reader.line_bytes = MAX_LINE_BYTES - 10 * PIECE_BYTES;
+    let error = (0..12).find_map(|_| reader.advance().err()).unwrap();
+    assert_eq!(error.to_string(), "text: line 1 is longer than the limit of 1 GiB");
+}
+
+#[test]
+fn a_long_line_comes_in_small_pieces_and_a_bad_byte_in_it_has_its_place() {
+    let line = "é 人\t".repeat(PIECE_BYTES);
+    let mut reader = LineReader::new(Path::new("text"), io::Cursor::new(format!("{line}\r\nb"))).unwrap();
+    let mut joined = String::new();
+    while reader.advance().unwrap() {
+        let piece = reader.piece();
+        assert!(piece.text.len() < PIECE_BYTES + 10 && (piece.starts_line || piece.text.starts_with([' ', '\t'])));
+        joined.extend([piece.text, if piece.ends_line { "\n" } else { "" }]);
+    }
+    assert!(joined == format!("{line}\nb\n"));
+    let error = lines_of(&[line.as_bytes(), b"\xff"].concat()).unwrap_err();
+    assert_eq!(error.to_string(), format!("text: line 1 is not UTF-8 (at byte {})", line.len() + 1));
 }

@@ -14,7 +14,7 @@ const SHORT_BYTES: usize = 15;
 const GROUP: usize = 64;
 
 #[derive(Clone)]
-pub(super) struct WordTable {
+pub(crate) struct WordTable {
     text: String,
     /// Word `id` is `text[bounds[id]..bounds[id + 1]]`.
     bounds: Vec<usize>,

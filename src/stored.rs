@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 
-/// Parses the file at `path`, which must have this `version`.
+/// Parses the file at `path`, which must have a version from 1 to `version`. `T` must fit all of them.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, version: u32) -> Result<T> {
     parse_json(path, &std::fs::read(path).map_err(Error::io(path))?, version)
 }
@@ -23,9 +23,10 @@ pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, json: &[u8], version:
     serde_json::from_slice(json).map_err(damaged)
 }
 
-pub(super) fn check_version(path: &Path, found: u32, known: u32) -> Result<()> {
-    if found != known {
-        return Err(Error::file(path, format!("has format version {found}, and this gcnn reads version {known}")));
+pub(crate) fn check_version(path: &Path, found: u32, known: u32) -> Result<()> {
+    if !(1..=known).contains(&found) {
+        let known = if known == 1 { "version 1".to_owned() } else { format!("versions 1 to {known}") };
+        return Err(Error::file(path, format!("has format version {found}, and this gcnn reads {known}")));
     }
     Ok(())
 }

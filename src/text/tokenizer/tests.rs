@@ -3,7 +3,7 @@ use crate::random::Rng;
 
 fn tokens(unit: Unit, lowercase: bool, line: &str) -> Vec<String> {
     let mut tokens = Vec::new();
-    Tokenizer::new(unit, lowercase).split(line, |token| tokens.push(token.to_owned()));
+    Tokenizer::new(unit, lowercase).split(line, true, |some| tokens.extend(some.iter().map(|&token| token.to_owned())));
     tokens
 }
 
@@ -19,6 +19,14 @@ fn whitespace_of_any_kind_separates() {
     assert_eq!(tokens(Unit::Whitespace, false, line), ["Ab,", "c", "É"]);
     assert_eq!(tokens(Unit::Whitespace, true, line), ["ab,", "c", "é"]);
     assert_eq!(tokens(Unit::Chars, false, line), ["A", "b", ",", " ", "c", " ", "É"]);
+}
+
+#[test]
+fn fields_are_those_of_the_standard_library_for_every_character() {
+    let text: String = ('\0'..='\u{ffff}').flat_map(|character| ['a', character]).collect();
+    let mut fields = Vec::new();
+    for_each_field(&text, |field| fields.push(field));
+    assert!(fields.into_iter().eq(text.split_whitespace()));
 }
 
 #[test]

@@ -1,0 +1,31 @@
+//! Reading text, tokenizers, vocabularies and spelling. Nothing here knows of tensors.
+//!
+//! On its way in, a file passes through [`source`] (compression and encodings), [`lines`] and [`reader`] (JSON Lines and
+//! ids), and comes out as [`Piece`]s, which a [`Vocabulary`] turns into ids.
+
+mod id_files;
+mod lines;
+mod piece;
+mod reader;
+mod record;
+mod size;
+mod source;
+mod spelling;
+mod subwords;
+mod tokenizer;
+mod vocabulary;
+mod word_table;
+
+pub(crate) use id_files::is_fairseq_data;
+pub(crate) use lines::{LineReader, STDIN};
+pub(crate) use piece::{Piece, has_words};
+pub use reader::TextFormat;
+pub(crate) use reader::{Entry, TextReader};
+pub(crate) use record::Fields;
+pub(crate) use size::TextSize;
+pub(crate) use source::without_compression_suffix;
+pub(crate) use subwords::{SAMPLE_BYTES, Subwords, learn_bpe};
+pub(crate) use tokenizer::{LINE_END, MARKERS, composed};
+pub use tokenizer::{Tokenizer, Unit};
+pub use vocabulary::Vocabulary;
+pub(crate) use word_table::WordTable;
