@@ -1,8 +1,8 @@
 """Times `gcnn prepare` with a `tokenizer.json` beside Python's `tokenizers`: `subwords.py GCNN TOKENIZER TEXT`.
 
 gcnn's time is that of its whole process, which reads the tokenizer and the text, and writes a shard. The peer's is that
-of `encode_batch` alone, on lines that are in memory. The last row is TEXT ten times over. Needs `tokenizers`, of a
-version before or after 1.0.
+of `encode_batch` alone, on lines that are in memory, and then with its reading; it keeps no ids. The last row is TEXT
+ten times over. Needs `tokenizers`, of a version before or after 1.0.
 """
 
 import multiprocessing
@@ -14,35 +14,47 @@ from pathlib import Path
 
 from prepare import HEADER, RUNS, Cost, measure_prepare, row
 
-# The peer is slower with one list of all lines, whose results it has to keep.
+# Enough to keep all cores busy, and few enough that the peer's results stay in the cache.
 BATCH_LINES = 4096
 
 
-def measure_peer(tokenizer_path: str, text: Path) -> tuple[Cost, str]:
-    """Its time, without a figure for memory, and its version."""
+def clocks() -> tuple[float, float]:
+    return time.perf_counter(), time.process_time()
+
+
+def cost_since(start: tuple[float, float]) -> Cost:
+    seconds, cpu_seconds = clocks()
+    return Cost(seconds - start[0], cpu_seconds - start[1], peak_megabytes=0)
+
+
+def measure_peer(tokenizer_path: str, text: Path) -> tuple[str, Cost, Cost]:
+    """Its version, its time for encoding, and its time with reading."""
     # Imported here, in a process of its own, because a child's peak memory starts from its parent's.
     import tokenizers
 
+    before_reading = clocks()
     tokenizer = tokenizers.Tokenizer.from_file(tokenizer_path)
     if hasattr(tokenizer, "compile"):
         tokenizer = tokenizer.compile()
-    lines = text.read_text(encoding="utf-8").removesuffix("\n").split("\n")
-    start = time.perf_counter()
-    cpu_start = time.process_time()
+    with text.open(encoding="utf-8") as file:
+        lines = [line.removesuffix("\n") for line in file]
+    before_encoding = clocks()
     for first in range(0, len(lines), BATCH_LINES):
         tokenizer.encode_batch(lines[first : first + BATCH_LINES], add_special_tokens=False)
-    return Cost(time.perf_counter() - start, time.process_time() - cpu_start, 0), tokenizers.__version__
+    return tokenizers.__version__, cost_since(before_encoding), cost_since(before_reading)
 
 
 def main(gcnn: str, tokenizer: str, text: Path, folder: Path) -> None:
-    ours, theirs = [], []
+    ours, encodings, wholes = [], [], []
     for _ in range(RUNS):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
-            cost, version = peer.submit(measure_peer, tokenizer, text).result()
-        theirs.append(cost)
+            version, encoding, whole = peer.submit(measure_peer, tokenizer, text).result()
+        encodings.append(encoding)
+        wholes.append(whole)
         ours.append(measure_prepare(gcnn, text, "--tokenizer", tokenizer))
     print(HEADER)
-    print(row(f"`encode_batch` of `tokenizers` {version}", text, theirs))
+    print(row(f"`encode_batch` of `tokenizers` {version}", text, encodings))
+    print(row("the same, with reading its files", text, wholes))
     print(row("`gcnn prepare`", text, ours), flush=True)
 
     longer = folder / "longer"

@@ -11,6 +11,8 @@ use super::{PrepareOptions, Unit, Vocabulary};
 use crate::error::{Result, ensure};
 use crate::text::{LINE_END, Subwords, TextSize, WordTable, composed, learn_bpe};
 
+/// A little under what is usual, so that a block's list of ids seldom has to grow.
+const BYTES_PER_TOKEN: usize = 4;
 /// Marks the id of a word that the shared table did not have when its block was tokenized.
 const NEW_WORD: u32 = 1 << 31;
 /// The most distinct words that are counted. It keeps ids clear of [`NEW_WORD`].
@@ -67,7 +69,7 @@ fn encode_blocks(
     mut append: impl FnMut(&[u32]) -> Result<()>,
 ) -> Result<(SourceText, u64)> {
     let tokenize = |_: &(), block: &Block| {
-        let mut ids = Vec::new();
+        let mut ids = Vec::with_capacity(block.text.len() / BYTES_PER_TOKEN);
         let mut source = SourceText { size: TextSize::of(&block.text), spelling_logprob: 0.0 };
         let mut oov = 0;
         vocabulary.encode_text(&block.text, block.starts_line, &mut ids, |_, word| {
@@ -96,7 +98,7 @@ fn count_words_and_encode(
     let tokenizer = options.tokenizer;
     // Threads only read the table of words seen. After the first rounds few words are new, so little is left serial.
     let tokenize = |seen: &WordTable, block: &Block| {
-        let mut ids = Vec::new();
+        let mut ids = Vec::with_capacity(block.text.len() / BYTES_PER_TOKEN);
         let mut new_words = WordTable::with_capacity(0);
         // Words are composed only when they are not found, which is rare. Characters have to be before they are cut.
         let composes = !tokenizer.is_verbatim;

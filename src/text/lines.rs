@@ -145,7 +145,7 @@ impl LineReader {
     }
 
     fn check_is_text(&mut self, piece: &[u8]) -> Result<()> {
-        if piece.contains(&0) {
+        if memchr::memchr(0, piece).is_some() {
             return Err(self.error("holds a NUL: the file is not text, or is UTF-16 without a byte-order mark"));
         }
         // A stray CR is whitespace, as web text needs. But a text whose lines end with CR would be misread as one line.

@@ -72,6 +72,20 @@ pub(super) fn last_cut(text: &[u8]) -> Option<usize> {
     (cut > 0).then_some(cut)
 }
 
+/// The lines of `text`, each with whether an LF has ended it. It is `split_inclusive`, with a vectorised search.
+pub(super) fn split_lines(text: &str) -> impl Iterator<Item = (&str, bool)> {
+    let mut rest = text;
+    iter::from_fn(move || {
+        if rest.is_empty() {
+            return None;
+        }
+        let end = memchr::memchr(b'\n', rest.as_bytes());
+        let line = &rest[..end.unwrap_or(rest.len())];
+        rest = end.map_or("", |end| &rest[end + 1..]);
+        Some((line, end.is_some()))
+    })
+}
+
 pub(crate) fn has_words(text: &str) -> bool {
     !text.trim_start().is_empty()
 }

@@ -1,6 +1,7 @@
 //! The size of a text in units that do not depend on a tokenizer, and the figures that divide by them.
 
 use std::f64::consts::LN_2;
+use std::iter;
 use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,6 @@ impl TextSize {
 
     pub fn of(text: &str) -> TextSize {
         let bytes = text.as_bytes();
-        let is_space = |byte: u8| byte == b' ' || (b'\t'..=b'\r').contains(&byte);
         let first_word = bytes.first().is_some_and(|&byte| !is_space(byte));
         let mut size = TextSize { bytes: bytes.len() as u64, words: first_word.into() };
         // Sums in one byte, over chunks short enough for that, compile to wide vector instructions.
@@ -30,8 +30,8 @@ impl TextSize {
             let starts = chunk.iter().zip(next).map(|(&byte, &next)| u8::from(is_space(byte) & !is_space(next)));
             size.words += u64::from(starts.sum::<u8>());
         }
-        size.words += text.matches('\n').count() as u64;
-        if text.is_ascii() { size } else { size.corrected_for_unicode(text) }
+        size.words += memchr::memchr_iter(b'\n', bytes).count() as u64;
+        non_ascii_words(text).fold(size, TextSize::corrected_for)
     }
 
     pub fn of_piece(piece: Piece) -> TextSize {
@@ -42,23 +42,13 @@ impl TextSize {
         size
     }
 
-    /// `self` measured `text` as though it were ASCII. That is right unless it has wide spaces or loose accents.
-    fn corrected_for_unicode(self, text: &str) -> TextSize {
-        let is_wide_space = |character: char| !character.is_ascii() && character.is_whitespace();
-        let mut size = self;
-        for line in text.split('\n').filter(|line| !line.is_ascii()) {
-            let composed = composed(line);
-            size.bytes += composed.len() as u64;
-            size.bytes -= line.len() as u64;
-            if composed.contains(is_wide_space) {
-                let spaces = composed.matches(is_wide_space);
-                size.bytes -= spaces.map(|space| space.len() as u64 - 1).sum::<u64>();
-                size.words += line.split_whitespace().count() as u64;
-                size.words -=
-                    line.split([' ', '\t', '\x0b', '\x0c', '\r']).filter(|word| !word.is_empty()).count() as u64;
-            }
+    /// `self` has measured `word` as though it were ASCII. That is right unless it has wide spaces or loose accents.
+    fn corrected_for(self, word: &str) -> TextSize {
+        let width = |character: char| if character.is_whitespace() { 1 } else { character.len_utf8() as u64 };
+        TextSize {
+            bytes: self.bytes - word.len() as u64 + composed(word).chars().map(width).sum::<u64>(),
+            words: self.words - 1 + word.split_whitespace().count() as u64,
         }
-        size
     }
 
     /// For a text of `bytes` whose natural-log probability is `logprob`.
@@ -79,6 +69,26 @@ impl AddAssign for TextSize {
     }
 }
 
+fn is_space(byte: u8) -> bool {
+    byte == b' ' || (b'\t'..=b'\r').contains(&byte)
+}
+
+/// The stretches between ASCII whitespace that hold more than ASCII. The rest is passed over a chunk at a time.
+fn non_ascii_words(text: &str) -> impl Iterator<Item = &str> {
+    const CHUNK: usize = 64;
+    let mut rest = text;
+    iter::from_fn(move || {
+        let bytes = rest.as_bytes();
+        let chunk_start = CHUNK * bytes.chunks(CHUNK).position(|chunk| !chunk.is_ascii())?;
+        let found = chunk_start + bytes[chunk_start..].iter().position(|byte| !byte.is_ascii())?;
+        let start = bytes[..found].iter().rposition(|&byte| is_space(byte)).map_or(0, |space| space + 1);
+        let end = bytes[found..].iter().position(|&byte| is_space(byte)).map_or(bytes.len(), |space| found + space);
+        let word = &rest[start..end];
+        rest = &rest[end..];
+        Some(word)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use unicode_normalization::UnicodeNormalization;
@@ -91,8 +101,13 @@ mod tests {
         let parts = ["a", "word", " ", "\t", "\x0b", "\n", "é", "e\u{301}", "\u{a0}", "\u{3000}", "人", "𝒜"];
         let mut rng = Rng::new(1);
         for round in 0..400 {
-            let kinds = if round % 2 == 0 { 6 } else { parts.len() as u64 };
-            let text: String = (0..rng.below(300)).map(|_| parts[rng.below(kinds) as usize]).collect();
+            // The first six parts are ASCII. The others are absent, rare or common.
+            let percent = [0, 2, 100][round % 3];
+            let mut text = String::new();
+            for _ in 0..rng.below(300) {
+                let kinds = if rng.below(100) < percent { parts.len() as u64 } else { 6 };
+                text += parts[rng.below(kinds) as usize];
+            }
             let bytes = text.nfc().map(|character| if character.is_whitespace() { 1 } else { character.len_utf8() });
             let words = text.split_whitespace().count() + text.matches('\n').count();
             assert_eq!(TextSize::of(&text), TextSize { bytes: bytes.sum::<usize>() as u64, words: words as u64 });

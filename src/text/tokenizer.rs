@@ -6,11 +6,16 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
+use super::piece::split_lines;
+
 /// The words with ids 0 to 3, as in fairseq.
 pub(crate) const MARKERS: [&str; 4] = ["<s>", "<pad>", "</s>", "<unk>"];
 
 /// Stands among tokens for the end of a line. No token of a text is spelled so.
 pub(crate) const LINE_END: &str = "\n";
+
+/// How much text is searched for whitespace at once: a byte for each bit of a mask.
+const CHUNK_BYTES: usize = u64::BITS as usize;
 
 /// What counts as one token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -81,9 +86,9 @@ impl Tokenizer {
                 tokens.clear();
             }
         };
-        for line in text.split_inclusive('\n') {
+        for (line, is_ended) in split_lines(&text) {
             self.split_line(line, starts_line, &mut push);
-            if line.ends_with('\n') {
+            if is_ended {
                 push(LINE_END);
             }
             starts_line = true;
@@ -145,24 +150,44 @@ pub(crate) fn composed(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// As [`str::split_whitespace`], but faster, because it decodes only the characters that could be whitespace.
+/// As [`str::split_whitespace`], but faster, because it looks only at the bytes that could start whitespace.
 #[inline]
 fn for_each_field<'a>(text: &'a str, mut visit: impl FnMut(&'a str)) {
     let mut start = 0;
-    for (at, byte) in text.bytes().enumerate() {
-        let space_bytes = match byte {
-            b' ' | b'\t'..=b'\r' => 1,
-            0xc2 | 0xe1..=0xe3 if text[at..].starts_with(char::is_whitespace) => byte.leading_ones() as usize,
-            _ => continue,
-        };
-        if start < at {
-            visit(&text[start..at]);
+    for (index, chunk) in text.as_bytes().chunks(CHUNK_BYTES).enumerate() {
+        let mut candidates = possible_spaces(chunk);
+        while candidates != 0 {
+            let at = index * CHUNK_BYTES + candidates.trailing_zeros() as usize;
+            candidates &= candidates - 1;
+            let byte = text.as_bytes()[at];
+            let space_bytes = match byte {
+                b' ' | b'\t'..=b'\r' => 1,
+                0xc2.. if text[at..].starts_with(char::is_whitespace) => byte.leading_ones() as usize,
+                _ => continue,
+            };
+            if start < at {
+                visit(&text[start..at]);
+            }
+            start = at + space_bytes;
         }
-        start = at + space_bytes;
     }
     if start < text.len() {
         visit(&text[start..]);
     }
+}
+
+/// A bit for each byte of `chunk` that could start whitespace. A branch on each byte would be mispredicted at the end of
+/// most words, and this has none.
+#[inline]
+fn possible_spaces(chunk: &[u8]) -> u64 {
+    /// Multiplying by this gathers the lowest bits of eight bytes into the highest byte.
+    const GATHER: u64 = 0x0102_0408_1020_4080;
+    let mut flags = [0; CHUNK_BYTES];
+    for (flag, &byte) in flags.iter_mut().zip(chunk) {
+        *flag = u8::from((byte <= b' ') | (byte == 0xc2) | (0xe1..=0xe3).contains(&byte));
+    }
+    let groups = flags.as_chunks().0.iter().map(|&group| u64::from_le_bytes(group).wrapping_mul(GATHER) >> 56);
+    groups.rfold(0, |bits, group| bits << 8 | group)
 }
 
 /// The length of the word, marker or punctuation mark that starts `field`.

@@ -49,8 +49,8 @@ pub struct Vocabulary {
 #[derive(Clone)]
 struct SubwordIds {
     subwords: Subwords,
-    /// By the tokenizer's id, the vocabulary's.
-    ours: Vec<Option<u32>>,
+    /// By the tokenizer's id, the vocabulary's, which is that of `<unk>` for a piece that it lacks.
+    ours: Vec<u32>,
     /// By the vocabulary's id, the tokenizer's.
     theirs: Vec<Option<u32>>,
 }
@@ -218,9 +218,11 @@ impl Vocabulary {
             // Of the markers, text can spell only `<unk>`.
             _ => self.id(subwords.piece(id)?).filter(|&id| id >= Self::UNK),
         };
-        let ours: Vec<Option<u32>> = (0..subwords.len() as u32).map(our_id).collect();
+        let mut ours = vec![Self::UNK; subwords.len()];
         let mut theirs = vec![None; self.len()];
-        for (their_id, our_id) in (0..).zip(&ours).filter_map(|(theirs, &ours)| Some((theirs, ours?))) {
+        for their_id in 0..subwords.len() as u32 {
+            let Some(our_id) = our_id(their_id) else { continue };
+            ours[their_id as usize] = our_id;
             theirs[our_id as usize].get_or_insert(their_id);
         }
         let (Definition::Json(definition) | Definition::SentencePiece(definition)) = subwords.definition();

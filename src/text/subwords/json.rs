@@ -75,7 +75,7 @@ impl JsonTokenizer {
     }
 
     fn encode(&self, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
-        let mut tokens = Vec::new();
+        let mut tokens = Vec::with_capacity(text.len() / 2);
         self.tokenizer.encode_into(text, &self.options, &mut tokens)?;
         ids.extend(tokens.into_iter().map(u32::from));
         Ok(())

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use unicode_normalization::UnicodeNormalization;
 
 use super::{SubwordIds, Vocabulary, marker_id};
+use crate::text::piece::split_lines;
 use crate::text::subwords::Cut;
 use crate::text::{LINE_END, MARKERS, Piece, Unit, composed};
 
@@ -57,10 +58,9 @@ impl Vocabulary {
     ) {
         let Some(subwords) = &self.subwords else { return self.encode_words(text, starts_line, ids, unknown) };
         let mut cut = Cut::default();
-        for line in self.tokenizer.set_case(text).split_inclusive('\n') {
-            let ended = line.strip_suffix('\n');
-            subwords.encode(ended.unwrap_or(line), starts_line, &mut cut, ids, &mut unknown);
-            ids.extend(ended.map(|_| Self::EOS));
+        for (line, is_ended) in split_lines(&self.tokenizer.set_case(text)) {
+            subwords.encode(line, starts_line, &mut cut, ids, &mut unknown);
+            ids.extend(is_ended.then_some(Self::EOS));
             starts_line = true;
         }
     }
@@ -210,16 +210,26 @@ impl SubwordIds {
         mut unknown: impl FnMut(usize, &str),
     ) {
         self.subwords.cut(line, starts_line, cut);
-        let mut lost = cut.lost.iter().peekable();
-        for (at, &their_id) in cut.ids.iter().enumerate() {
-            let id = self.ours.get(their_id as usize).copied().flatten();
-            if let Some((_, text)) = lost.next_if(|&&(place, _)| place == at) {
-                unknown(ids.len(), text);
-            } else if id.is_none() {
-                unknown(ids.len(), self.subwords.piece(their_id).unwrap_or_default());
-            }
-            ids.push(id.unwrap_or(Vocabulary::UNK));
+        let start = ids.len();
+        ids.extend(cut.ids.iter().map(|&id| self.ours.get(id as usize).copied().unwrap_or(Vocabulary::UNK)));
+        if !ids[start..].contains(&Vocabulary::UNK) {
+            return;
         }
+        let mut lost = cut.lost.iter().peekable();
+        for (at, &their_id) in cut.ids.iter().enumerate().filter(|&(at, _)| ids[start + at] == Vocabulary::UNK) {
+            if let Some((_, text)) = lost.next_if(|&&(place, _)| place == at) {
+                unknown(start + at, text);
+            } else if let Some(piece) = self.missing_piece(their_id) {
+                unknown(start + at, piece);
+            }
+        }
+    }
+
+    /// The spelling of a piece that has become `<unk>`, unless it is a literal unknown token, which is never spelled.
+    fn missing_piece(&self, their_id: u32) -> Option<&str> {
+        let piece = self.subwords.piece(their_id)?;
+        let is_literal = Some(their_id) == self.subwords.unknown_id() || marker_id(piece) == Some(Vocabulary::UNK);
+        (!is_literal).then_some(piece)
     }
 
     /// The text of one line's ids.
