@@ -99,7 +99,7 @@ def row(target: Target, figures: Figures) -> list[str]:
         peer["form"] if peer else "",
         ratio(lead) if lead else "",
         verdict,
-        "; ".join(filter(None, [ours and ours.get("tuning") and "with a tuning table", caveat])),
+        "; ".join(filter(None, ["with a tuning table" if ours and ours.get("tuning") else "", caveat])),
     ]
 
 

@@ -68,9 +68,10 @@ fn check_fused_and_not(platform: &Platform, specimen: &Specimen, lengths: &[usiz
 fn residual_layers(platform: &Platform) {
     let specimen = Specimen::new(Design::typical());
     let sequences = specimen.sequences(&[9]);
-    // A GPU also looks up the embedding and gathers the tails' rows with its pointwise kernel.
-    let lookups = if platform.automatic.0.device == Device::Cpu { 0 } else { 2 };
-    assert_eq!(specimen.count_kernels(&platform.automatic, &sequences, true, "pointwise"), lookups);
+    // A GPU also looks up the embedding and gathers the tails' rows with its pointwise kernel. The CPU uses its own once,
+    // after it has added up the clusters' gradients.
+    let others = if platform.automatic.0.device == Device::Cpu { 1 } else { 2 };
+    assert_eq!(specimen.count_kernels(&platform.automatic, &sequences, true, "pointwise"), others);
     for dropout in [0.0, 0.3] {
         specimen.check(platform.usual(), &[140, 2, 130], dropout);
     }
