@@ -20,9 +20,9 @@ pub(crate) const NO_TARGET: u32 = u32::MAX;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
     pub(crate) inputs: Vec<u32>,
-    /// One per row; [`NO_TARGET`] where the row is only context.
+    /// Each row's target, or [`NO_TARGET`] where the row is only context.
     pub(crate) targets: Vec<u32>,
-    /// In row order. None is empty, and together they cover every row.
+    /// The segments in row order. None is empty, and together they cover every row.
     pub(crate) segments: Vec<Segment>,
 }
 
@@ -48,7 +48,7 @@ impl Batch {
         Ok(())
     }
 
-    /// As [`Batch::push`], for a well-formed sequence that starts at `position` in its corpus.
+    /// Adds a well-formed sequence that starts at `position` in its corpus.
     pub(crate) fn push_at(&mut self, position: u64, inputs: &[u32], targets: &[u32]) {
         let first = self.inputs.len();
         self.inputs.extend_from_slice(inputs);

@@ -6,8 +6,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::batch::Batch;
 use super::permutation::Permutation;
-use super::{Batch, Split};
+use super::shard::Split;
 use crate::error::{Result, ensure};
 use crate::random::derive;
 
@@ -60,11 +61,12 @@ pub(crate) enum Order {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Cursor {
-    /// From 0.
+    /// The epoch's number, from 0.
     pub epoch: u64,
     /// The batch's number in its epoch, from 0.
     pub index: u64,
-    /// For sentences: how many of the shuffled lines are done, and how many tokens of the next one.
+    /// In the order of sentences, these say how many of the shuffled lines are done, and how many tokens of the next
+    /// one.
     line: u64,
     offset: u64,
 }
@@ -77,9 +79,9 @@ impl Cursor {
 
 /// Up to this many lines are all packed to count an epoch's batches.
 const MOST_LINES_COUNTED: u64 = 1 << 17;
-/// Of more, this many. Each may cost a read from the disk, and training waits for them.
+/// Of a larger split, this many are packed. Each may cost a read from the disk, and training waits for them.
 const LINES_SAMPLED: u64 = 1 << 13;
-/// Keeps the shuffles apart from whatever else is derived from a run's seed.
+/// This keeps the shuffles apart from whatever else is derived from a run's seed.
 const SHUFFLE_STREAM: u64 = u64::from_le_bytes(*b"shuffles");
 
 pub(crate) struct Batches<'a> {
@@ -114,7 +116,8 @@ impl<'a> Batches<'a> {
                 let grid = self.grid(window);
                 let next = grid.after(cursor)?;
                 let shuffle = self.shuffle(grid.windows, cursor.epoch);
-                for index in (cursor.index * grid.per_batch..grid.windows).take(grid.per_batch as usize) {
+                let first = cursor.index * grid.per_batch;
+                for index in (first..grid.windows).take(grid.per_batch as usize) {
                     self.split.push_segment(grid.window(shuffle.at(index)), 0, batch)?;
                 }
                 Ok(next)
@@ -122,8 +125,11 @@ impl<'a> Batches<'a> {
             Order::Lanes { window } => {
                 let grid = self.grid(window);
                 let next = grid.after(cursor)?;
-                let (shortest, longer_lanes) = (grid.windows / grid.per_batch, grid.windows % grid.per_batch);
-                for lane in 0..if cursor.index < shortest { grid.per_batch } else { longer_lanes } {
+                // A lane has `shortest` windows, and the first `longer_lanes` lanes have one more.
+                let shortest = grid.windows / grid.per_batch;
+                let longer_lanes = grid.windows % grid.per_batch;
+                let lanes = if cursor.index < shortest { grid.per_batch } else { longer_lanes };
+                for lane in 0..lanes {
                     let lane_start = lane * shortest + lane.min(longer_lanes);
                     self.split.push_segment(grid.window(lane_start + cursor.index), 0, batch)?;
                 }
@@ -135,10 +141,16 @@ impl<'a> Batches<'a> {
     /// The number of batches in `epoch`. For sentences it varies a little between epochs, and past 131,072 lines it
     /// is extrapolated from a sample.
     pub fn count(&self, epoch: u64) -> Result<u64> {
-        if let Order::Windows { window } | Order::Lanes { window } = self.order {
-            return Ok(self.grid(window).batches());
+        match self.order {
+            Order::Windows { window } | Order::Lanes { window } => Ok(self.grid(window).batches()),
+            Order::Sentences { .. } => self.count_by_packing(epoch),
         }
-        let (mut cursor, mut batches, mut tokens) = (Cursor::start_of(epoch), 0u64, 0u64);
+    }
+
+    fn count_by_packing(&self, epoch: u64) -> Result<u64> {
+        let mut cursor = Cursor::start_of(epoch);
+        let mut batches = 0u64;
+        let mut tokens = 0u64;
         let lines = if self.split.lines() > MOST_LINES_COUNTED { LINES_SAMPLED } else { MOST_LINES_COUNTED };
         while cursor.epoch == epoch && cursor.line < lines {
             batches += 1;
@@ -161,15 +173,18 @@ impl<'a> Batches<'a> {
             let length = line.end - line.start;
             ensure!(cursor.offset < length, "{OUTSIDE}");
             let left = length - cursor.offset;
+            // A line that fits a batch of its own is not divided.
             if left > room && length <= self.batch_tokens {
                 break;
             }
-            let (first, taken) = (line.start + cursor.offset, left.min(room));
+            let first = line.start + cursor.offset;
+            let taken = left.min(room);
             emit(line.start, first..first + taken)?;
             room -= taken;
             cursor.offset += taken;
             if taken == left {
-                (cursor.line, cursor.offset) = (cursor.line + 1, 0);
+                cursor.line += 1;
+                cursor.offset = 0;
             }
         }
         cursor.index = cursor.index.saturating_add(1);

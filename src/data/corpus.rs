@@ -3,20 +3,13 @@
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
+use super::block::{BLOCK_BYTES, Block, append};
 use super::held_out::HeldOut;
 use crate::error::{Error, Result};
-use crate::text::{LineReader, Piece, SAMPLE_BYTES, STDIN, Subwords, TextFormat, TextReader, has_words};
+use crate::text::{LineReader, SAMPLE_BYTES, STDIN, Subwords, TextFormat, TextReader, has_words};
 
-/// The work of one thread at a time.
-const BLOCK_BYTES: usize = 128 << 10;
 /// The text that is handed out at once, and so what bounds memory.
 const ROUND_BYTES: usize = 64 * BLOCK_BYTES;
-
-/// Lines that end with LF. A long line may begin in one block and go on in the next, from a space.
-pub(super) struct Block {
-    pub text: String,
-    pub starts_line: bool,
-}
 
 /// How the files of a corpus are read.
 #[derive(Clone, Default)]
@@ -24,7 +17,7 @@ pub(super) struct Reading {
     pub format: TextFormat,
     /// The tokenizer that made any file of ids.
     pub subwords: Option<Subwords>,
-    /// As [`Tokenizer`](super::Tokenizer) has it.
+    /// Whether text is taken as it stands; see [`Tokenizer`](crate::text::Tokenizer).
     pub is_verbatim: bool,
 }
 
@@ -55,12 +48,14 @@ impl Reading {
 
 #[derive(Default)]
 pub(super) struct Corpus {
-    /// Opened only when their turn comes: there may be thousands, and some may be pipes.
+    /// The files are opened only when their turn comes, since there may be thousands, and some may be pipes.
     paths: Vec<PathBuf>,
+    /// How many of `paths` have been opened.
     opened: usize,
     reading: Reading,
     reader: Option<TextReader>,
     reader_had_words: bool,
+    /// The size of the files that have been read to their end.
     finished_bytes: u64,
     has_ended: bool,
     /// What has been read and not yet handed out.
@@ -91,7 +86,7 @@ impl Corpus {
         Some(Corpus { blocks, ..Corpus::default() })
     }
 
-    /// The next blocks; none at the end.
+    /// The next blocks, of which there are none at the end.
     pub fn next_round(&mut self) -> Result<Vec<Block>> {
         let reserve = if self.held_out.is_some() { HeldOut::END_BYTES } else { 0 };
         self.read_ahead(ROUND_BYTES + reserve)?;
@@ -110,12 +105,14 @@ impl Corpus {
     /// it, unless it is long and comes from a pipe: then its start has to do.
     pub fn sample(&mut self) -> Result<(Vec<String>, u64)> {
         let queued = self.read_ahead(SAMPLE_BYTES)?;
-        if self.has_ended || !self.paths.iter().all(|path| path != Path::new(STDIN) && path.is_file()) {
+        let can_read_again = self.paths.iter().all(|path| path != Path::new(STDIN) && path.is_file());
+        if self.has_ended || !can_read_again {
             return Ok((self.blocks.iter().map(|block| block.text.clone()).collect(), queued as u64));
         }
         let held_out = self.held_out.as_ref().map(|_| HeldOut::default());
         let mut again = Corpus { held_out, ..Corpus::of_files(&self.paths, &self.reading) };
         let mut sample: Vec<(usize, String)> = Vec::new();
+        // One block in this many is kept, and the stride doubles whenever the sample outgrows its limit.
         let mut one_in = 1;
         let mut blocks = 0usize..;
         let mut bytes = 0;
@@ -148,7 +145,8 @@ impl Corpus {
             let goes_on = reader.next_pieces(|piece| {
                 let piece = if self.reading.is_verbatim { piece } else { piece.without_markers() };
                 self.reader_had_words = self.reader_had_words || has_words(piece.text);
-                if !self.held_out.as_mut().is_some_and(|held_out| held_out.takes(piece)) {
+                let is_held_out = self.held_out.as_mut().is_some_and(|held_out| held_out.takes(piece));
+                if !is_held_out {
                     queued += append(&mut self.blocks, piece);
                 }
                 Ok(())
@@ -171,24 +169,12 @@ impl Corpus {
             self.opened += 1;
         } else {
             self.has_ended = true;
-            if let Some(held_out) = self.held_out.as_mut().filter(|_| !self.reading.is_verbatim) {
+            if !self.reading.is_verbatim
+                && let Some(held_out) = &mut self.held_out
+            {
                 held_out.take_end(&mut self.blocks);
             }
         }
         Ok(())
     }
-}
-
-/// Adds `piece` to the last block, or to a new one if that is full. Returns how many bytes it has added.
-fn append(blocks: &mut VecDeque<Block>, piece: Piece) -> usize {
-    let line_end = if piece.ends_line { "\n" } else { "" };
-    match blocks.back_mut().filter(|block| block.text.len() < BLOCK_BYTES) {
-        Some(block) => block.text.extend([piece.text, line_end]),
-        None => {
-            let mut text = String::with_capacity(BLOCK_BYTES + BLOCK_BYTES / 8);
-            text.extend([piece.text, line_end]);
-            blocks.push_back(Block { text, starts_line: piece.starts_line });
-        }
-    }
-    piece.text.len() + line_end.len()
 }

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{SourceText, Split, Vocabulary};
+use super::shard::{SourceText, Split};
 use crate::error::{Error, Result};
 use crate::stored::read_json;
+use crate::text::Vocabulary;
 
-/// Lists a prepared folder's shards. It is written last, so a folder that has it is complete.
+/// This file lists a prepared folder's shards. It is written last, so a folder that has it is complete.
 pub(super) const MANIFEST: &str = "dataset.json";
 const VERSION: u32 = 2;
 /// A split of up to this size is checked whole when it is opened, so that damage shows before any work.
@@ -55,7 +56,7 @@ struct Manifest {
     version: u32,
     /// Each split's fingerprint.
     splits: BTreeMap<SplitName, String>,
-    /// Version 1 has none.
+    /// What each split's ids do not show of its text. Version 1 does not record it.
     #[serde(default)]
     texts: BTreeMap<SplitName, SourceText>,
 }
@@ -79,7 +80,7 @@ struct Manifest {
 #[derive(Debug)]
 pub struct Dataset {
     pub(super) vocabulary: Arc<Vocabulary>,
-    /// Always has the training split.
+    /// It always has the training split.
     pub(super) splits: BTreeMap<SplitName, Split>,
     pub(super) best_perplexity: Option<f64>,
 }

@@ -5,18 +5,28 @@
 
 use rayon::prelude::*;
 
-use super::corpus::{Block, Corpus};
-use super::shard::{ShardWriter, SourceText, Split};
-use super::{PrepareOptions, Unit, Vocabulary};
+use super::block::Block;
+use super::corpus::Corpus;
+use super::shard::writer::ShardWriter;
+use super::shard::{SourceText, Split};
 use crate::error::{Result, ensure};
-use crate::text::{LINE_END, Subwords, TextSize, WordTable, composed, learn_bpe};
+use crate::text::{LINE_END, Subwords, TextSize, Tokenizer, Unit, Vocabulary, WordTable, composed, learn_bpe};
 
 /// A little under what is usual, so that a block's list of ids seldom has to grow.
 const BYTES_PER_TOKEN: usize = 4;
-/// Marks the id of a word that the shared table did not have when its block was tokenized.
+/// This bit marks the id of a word that the shared table did not have when its block was tokenized.
 const NEW_WORD: u32 = 1 << 31;
 /// The most distinct words that are counted. It keeps ids clear of [`NEW_WORD`].
 const MAX_DISTINCT_WORDS: usize = 1 << 30;
+
+/// How a new vocabulary is chosen from a text.
+#[derive(Clone, Copy)]
+pub(super) struct Selection {
+    pub tokenizer: Tokenizer,
+    /// The most entries, markers included.
+    pub max_vocab: Option<usize>,
+    pub min_count: u64,
+}
 
 /// Encodes `text` with a vocabulary that is given. `report` is told how many bytes have been read.
 pub(super) fn encode(
@@ -29,15 +39,15 @@ pub(super) fn encode(
     shard.finish(vocabulary, None, oov, source)
 }
 
-/// Encodes `text` with the vocabulary that `options` select from it, or with the pieces of `subwords`.
+/// Encodes `text` with the vocabulary that `selection` takes from it, or with the pieces of `subwords`.
 pub(super) fn count_and_encode(
     text: &mut Corpus,
-    options: &PrepareOptions,
+    selection: Selection,
     subwords: Option<Subwords>,
     mut shard: ShardWriter,
     report: &mut dyn FnMut(u64),
 ) -> Result<(Vocabulary, Split)> {
-    let mut tokenizer = options.tokenizer;
+    let mut tokenizer = selection.tokenizer;
     let subwords = match subwords {
         Some(subwords) => {
             tokenizer.unit = Unit::File;
@@ -46,14 +56,16 @@ pub(super) fn count_and_encode(
         None if tokenizer.unit == Unit::Bpe => {
             let (mut sample, text_bytes) = text.sample()?;
             sample.par_iter_mut().for_each(|block| *block = tokenizer.set_case(block).into_owned());
-            learn_bpe(&sample, text_bytes, options.max_vocab, options.min_count)?
+            learn_bpe(&sample, text_bytes, selection.max_vocab, selection.min_count)?
         }
-        None => return count_words_and_encode(text, options, shard, report),
+        None => return count_words_and_encode(text, selection, shard, report),
     };
     let unranked = Vocabulary::of_subwords(subwords, tokenizer);
     let mut counts = vec![0; unranked.len()];
     let (source, oov) = encode_blocks(text, &unranked, report, |ids| {
-        ids.iter().for_each(|&id| counts[id as usize] += 1);
+        for &id in ids {
+            counts[id as usize] += 1;
+        }
         shard.append(ids)
     })?;
     let (vocabulary, new_ids) = unranked.ranked(&counts)?;
@@ -91,11 +103,11 @@ fn encode_blocks(
 
 fn count_words_and_encode(
     text: &mut Corpus,
-    options: &PrepareOptions,
+    selection: Selection,
     mut shard: ShardWriter,
     report: &mut dyn FnMut(u64),
 ) -> Result<(Vocabulary, Split)> {
-    let tokenizer = options.tokenizer;
+    let tokenizer = selection.tokenizer;
     // Threads only read the table of words seen. After the first rounds few words are new, so little is left serial.
     let tokenize = |seen: &WordTable, block: &Block| {
         let mut ids = Vec::with_capacity(block.text.len() / BYTES_PER_TOKEN);
@@ -136,13 +148,15 @@ fn count_words_and_encode(
     })?;
 
     let (vocabulary, new_ids) =
-        Vocabulary::from_counts(&seen, &counts, tokenizer, options.min_count, options.max_vocab)?;
+        Vocabulary::from_counts(&seen, &counts, tokenizer, selection.min_count, selection.max_vocab)?;
     let unk = Vocabulary::UNK as usize;
     let is_left_out = |&id: &usize| id != unk && counts[id] > 0 && new_ids[id] == Vocabulary::UNK;
     let spell = |id: usize| counts[id] as f64 * f64::from(vocabulary.spelling_logprob(seen.word(id as u32)));
     let spellings: Vec<f64> = (0..seen.len()).into_par_iter().filter(is_left_out).map(spell).collect();
     let source = SourceText { size, spelling_logprob: spellings.iter().fold(0.0, |sum, logprob| sum + logprob) };
-    let split = shard.finish(&vocabulary, Some(&new_ids), vocabulary.counts()[unk] - counts[unk], source)?;
+    // A literal `<unk>` in the text is not out of vocabulary.
+    let oov = vocabulary.counts()[unk] - counts[unk];
+    let split = shard.finish(&vocabulary, Some(&new_ids), oov, source)?;
     Ok((vocabulary, split))
 }
 
@@ -158,7 +172,9 @@ fn for_each_block<Shared: Sync, Tokens: Send>(
     while !round.is_empty() {
         let (next, tokenized): (_, Vec<Tokens>) =
             rayon::join(|| text.next_round(), || round.par_iter().map(|block| tokenize(shared, block)).collect());
-        tokenized.into_iter().try_for_each(|tokens| merge(shared, tokens))?;
+        for tokens in tokenized {
+            merge(shared, tokens)?;
+        }
         report(text.bytes_read());
         round = next?;
     }

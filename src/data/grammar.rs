@@ -6,7 +6,7 @@
 //! tool. At least two words that tell nothing of them stand before each of these, which is what defeats a trigram
 //! model. Every choice shows in the sentence, so it has one derivation, and its probability is that of its choices.
 
-use super::Dataset;
+use super::dataset::Dataset;
 use crate::error::Result;
 use crate::random::Rng;
 
@@ -14,7 +14,7 @@ const TRAIN_SENTENCES: usize = 16_000;
 const VALID_SENTENCES: usize = 1_000;
 
 struct Trade {
-    /// Singular and plural.
+    /// The worker's name, in the singular and the plural.
     worker: [&'static str; 2],
     verbs: [&'static str; 3],
     objects: [&'static str; 3],
@@ -73,12 +73,15 @@ struct Author {
 impl Author {
     fn write(seed: u64, sentences: usize) -> Author {
         let mut author = Author { rng: Rng::new(seed), text: String::new(), log_probability: 0.0 };
-        (0..sentences).for_each(|_| author.sentence());
+        for _ in 0..sentences {
+            author.sentence();
+        }
         author
     }
 
     fn sentence(&mut self) {
-        let (tense, number) = (self.choose(2), self.choose(2));
+        let tense = self.choose(2);
+        let number = self.choose(2);
         let trade = &TRADES[self.choose(TRADES.len())];
         let [possessive, pronoun] = PRONOUNS[number][self.choose(PRONOUNS[number].len())];
 
@@ -120,7 +123,7 @@ impl Author {
         self.say(words[choice]);
     }
 
-    /// Per token, with each line's `</s>`.
+    /// The perplexity per token, with each line's `</s>`.
     fn perplexity(&self) -> f64 {
         let tokens = self.text.split_whitespace().count() + self.text.lines().count();
         (-self.log_probability / tokens as f64).exp()
@@ -130,7 +133,8 @@ impl Author {
 impl Dataset {
     /// About 300,000 tokens of generated sentences, always the same, for which [`Dataset::best_perplexity`] is known.
     pub fn built_in() -> Result<Dataset> {
-        let (train, valid) = (Author::write(1, TRAIN_SENTENCES), Author::write(2, VALID_SENTENCES));
+        let train = Author::write(1, TRAIN_SENTENCES);
+        let valid = Author::write(2, VALID_SENTENCES);
         let dataset = Dataset::from_text(&train.text, Some(&valid.text))?;
         Ok(Dataset { best_perplexity: Some(valid.perplexity()), ..dataset })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::corpus::Block;
+use super::block::Block;
 use crate::text::{Piece, has_words};
 
 /// It takes passages spread through the text, because the end of a book is its licence. Only if lines are too long
@@ -28,7 +28,8 @@ impl HeldOut {
 
     /// Whether `piece` goes to validation. Only whole lines do.
     pub fn takes(&mut self, piece: Piece) -> bool {
-        let size = usize::from(piece.ends_line) + piece.text.chars().filter(|letter| !letter.is_whitespace()).count();
+        let letters = piece.text.chars().filter(|letter| !letter.is_whitespace()).count();
+        let size = letters + usize::from(piece.ends_line);
         self.seen += size;
         // Passages start as single lines and double, so that a short text has some too.
         let may_start = has_words(piece.text) && self.due() >= self.held.min(Self::PASSAGE);
@@ -69,6 +70,7 @@ impl HeldOut {
         self.text.push_str(end.trim_start());
     }
 
+    /// How much more validation is owed for the text seen so far.
     fn due(&self) -> usize {
         (self.seen / Self::ONE_IN).min(Self::MOST) - self.held
     }

@@ -2,6 +2,7 @@
 
 mod batch;
 mod batches;
+mod block;
 mod corpus;
 mod dataset;
 mod encode;

@@ -21,9 +21,12 @@ impl Permutation {
         assert!(index < self.length, "index {index} is outside a permutation of {}", self.length);
         let mask = (1 << self.half_bits) - 1;
         loop {
-            let (mut left, mut right) = (index >> self.half_bits, index & mask);
+            let mut left = index >> self.half_bits;
+            let mut right = index & mask;
             for key in self.keys {
-                (left, right) = (right, left.wrapping_add(mix(right ^ key)) & mask);
+                let mixed = left.wrapping_add(mix(right ^ key)) & mask;
+                left = right;
+                right = mixed;
             }
             index = left << self.half_bits | right;
             if index < self.length {

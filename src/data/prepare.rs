@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::corpus::{Corpus, Reading};
-use super::dataset::MANIFEST;
-use super::encode::{count_and_encode, encode};
-use super::shard::ShardWriter;
-use super::{Dataset, Split, SplitName, TextFormat, Tokenizer, Unit, Vocabulary, split_files};
+use super::dataset::{Dataset, MANIFEST, SplitName};
+use super::encode::{Selection, count_and_encode, encode};
+use super::shard::Split;
+use super::shard::writer::ShardWriter;
+use super::split_files::split_files;
 use crate::atomic::Staged;
 use crate::error::{Error, Result, ensure};
-use crate::text::{MARKERS, STDIN, Subwords, is_fairseq_data};
+use crate::text::{MARKERS, STDIN, Subwords, TextFormat, Tokenizer, Unit, Vocabulary, is_fairseq_data};
 
 /// The text of a dataset, and how its vocabulary is chosen. Any file may be compressed, and one may be `-`, for stdin.
 #[derive(Clone, Debug, Default)]
@@ -45,9 +46,9 @@ pub struct PrepareOptions {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Over all files.
+    /// The bytes read so far, over all files.
     pub bytes: u64,
-    /// What `bytes` will reach; unknown if there is a pipe among the files.
+    /// What `bytes` will reach. It is unknown if there is a pipe among the files.
     pub total_bytes: Option<u64>,
 }
 
@@ -73,12 +74,13 @@ impl PrepareOptions {
                 format!("has neither train.txt nor {MANIFEST}, nor another file named train"),
             ));
         };
-        Ok(PrepareOptions {
-            valid: split_files(path, SplitName::Valid)?.pop(),
-            test: split_files(path, SplitName::Test)?.pop(),
-            vocabulary: is_fairseq_data(first).then(|| Vocabulary::open(path, None)).transpose()?.map(Arc::new),
-            ..PrepareOptions::new(train)
-        })
+        let valid = split_files(path, SplitName::Valid)?.pop();
+        let test = split_files(path, SplitName::Test)?.pop();
+        let mut vocabulary = None;
+        if is_fairseq_data(first) {
+            vocabulary = Some(Arc::new(Vocabulary::open(path, None)?));
+        }
+        Ok(PrepareOptions { valid, test, vocabulary, ..PrepareOptions::new(train) })
     }
 
     /// Replaces the settings for a new vocabulary with one that exists.
@@ -167,7 +169,9 @@ impl Dataset {
         let result = prepare_into(texts, options, out, &mut progress);
         if result.is_err() {
             // The first error is the one to report, and a folder that someone else has filled meanwhile stays.
-            missing.into_iter().for_each(|folder| drop(fs::remove_dir(folder)));
+            for folder in missing {
+                let _ = fs::remove_dir(folder);
+            }
         }
         result
     }
@@ -215,15 +219,21 @@ fn prepare_into(
     staged.push(Staged::holding(&out.join(Vocabulary::FILE_NAME), |out| dataset.vocabulary.write(out))?);
     staged.push(Staged::holding(&out.join(MANIFEST), |out| dataset.write_manifest(out))?);
     // A full disk may show only now, and must do so before any file has its name.
-    staged.iter().try_for_each(|file| file.file().sync_all()).map_err(Error::io(out))?;
+    for file in &staged {
+        file.file().sync_all().map_err(Error::io(out))?;
+    }
     check_vacant(out)?;
     // Not every system renames a file that is mapped.
     let sources: Vec<_> = dataset.splits.into_iter().map(|(name, split)| (name, split.source())).collect();
-    staged.into_iter().try_for_each(Staged::commit)?;
-    let splits = sources.into_iter().map(|(name, source)| {
-        Ok((name, Split::open(&out.join(name.file_name()), &dataset.vocabulary)?.made_from(source)))
-    });
-    Ok(Dataset { splits: splits.collect::<Result<_>>()?, ..dataset })
+    for file in staged {
+        file.commit()?;
+    }
+    let mut splits = BTreeMap::new();
+    for (name, source) in sources {
+        let split = Split::open(&out.join(name.file_name()), &dataset.vocabulary)?;
+        splits.insert(name, split.made_from(source));
+    }
+    Ok(Dataset { splits, ..dataset })
 }
 
 fn temporary_shard(name: SplitName) -> Result<ShardWriter> {
@@ -243,17 +253,24 @@ fn build(
     let (vocabulary, split) = match &options.vocabulary {
         Some(given) => (Arc::clone(given), encode(&mut train, given, shard, report)?),
         None => {
-            count_and_encode(&mut train, options, subwords, shard, report).map(|(new, split)| (Arc::new(new), split))?
+            let PrepareOptions { tokenizer, max_vocab, min_count, .. } = *options;
+            let selection = Selection { tokenizer, max_vocab, min_count };
+            let (new, split) = count_and_encode(&mut train, selection, subwords, shard, report)?;
+            (Arc::new(new), split)
         }
     };
     let mut splits = BTreeMap::from([(SplitName::Train, split)]);
     let mut done = train.bytes_read();
     if let Some(mut text) = train.into_held_out() {
-        splits.insert(SplitName::Valid, encode(&mut text, &vocabulary, new_shard(SplitName::Valid)?, &mut |_| {})?);
+        let shard = new_shard(SplitName::Valid)?;
+        let split = encode(&mut text, &vocabulary, shard, &mut |_| {})?;
+        splits.insert(SplitName::Valid, split);
     }
     for (name, text) in [(SplitName::Valid, valid), (SplitName::Test, test)] {
         let Some(mut text) = text else { continue };
-        splits.insert(name, encode(&mut text, &vocabulary, new_shard(name)?, &mut |bytes| report(done + bytes))?);
+        let shard = new_shard(name)?;
+        let split = encode(&mut text, &vocabulary, shard, &mut |bytes| report(done + bytes))?;
+        splits.insert(name, split);
         done += text.bytes_read();
     }
     Ok(Dataset { vocabulary, splits, best_perplexity: None })

@@ -3,7 +3,7 @@
 //! Opening checks the header, the length and the table of checksums. A block is checked when it is first read, so
 //! that opening costs next to nothing at any size.
 
-mod writer;
+pub(super) mod writer;
 
 use std::fs::File;
 use std::ops::Range;
@@ -15,11 +15,10 @@ use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Batch, Vocabulary};
+use super::batch::Batch;
 use crate::error::{Error, Result};
 use crate::stored::check_version;
-use crate::text::TextSize;
-pub(super) use writer::ShardWriter;
+use crate::text::{TextSize, Vocabulary};
 
 const _: () = assert!(cfg!(target_endian = "little"), "shards are little-endian, and are read in place");
 
@@ -28,7 +27,7 @@ const VERSION: u32 = 1;
 const HEADER_BYTES: usize = size_of::<Header>();
 /// What one checksum covers.
 const BLOCK_BYTES: usize = 16 << 10;
-/// Keeps all arithmetic on offsets far from overflow.
+/// This limit keeps all arithmetic on offsets far from overflow.
 const MAX_TOKENS: u64 = 1 << 48;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -53,8 +52,9 @@ impl Header {
 
 /// Where the sections lie, in bytes.
 struct Layout {
-    /// Padded with a zero id to a multiple of 8 bytes.
+    /// The ids are u32, padded with a zero id to a multiple of 8 bytes.
     ids: Range<u64>,
+    /// Each line has a u64: the position after its `</s>`.
     line_ends: Range<u64>,
     checksums: Range<u64>,
 }
@@ -76,6 +76,7 @@ struct Section {
     bytes: Range<usize>,
     /// Where its first block's checksum lies.
     checksums: usize,
+    /// For each block, whether it has been checked.
     verified: Vec<AtomicBool>,
 }
 
@@ -167,7 +168,8 @@ impl Split {
 
     /// Refuses a vocabulary other than the one that the split was prepared with.
     pub(crate) fn check_vocabulary(&self, vocabulary: &Vocabulary) -> Result<()> {
-        let (size, wanted) = (self.header.vocabulary_size as usize, vocabulary.len());
+        let size = self.header.vocabulary_size as usize;
+        let wanted = vocabulary.len();
         if self.header.vocabulary_hash != vocabulary.hash() || size != wanted {
             let problem = format!(
                 "was prepared with another vocabulary ({size} words) than the one in use ({wanted} words); \
@@ -204,9 +206,12 @@ impl Split {
         let first = targets.start - context;
         let scored = self.ids(targets.clone())?;
         // A row's input is the token before its target, so at the start of a line it is the previous line's `</s>`.
-        match first.checked_sub(1) {
-            Some(before) => batch.push_at(first, self.ids(before..targets.end - 1)?, scored),
-            None => batch.push_at(first, &[&[Vocabulary::EOS], self.ids(0..targets.end - 1)?].concat(), scored),
+        if first > 0 {
+            let inputs = self.ids(first - 1..targets.end - 1)?;
+            batch.push_at(first, inputs, scored);
+        } else {
+            let inputs = [&[Vocabulary::EOS], self.ids(0..targets.end - 1)?].concat();
+            batch.push_at(first, &inputs, scored);
         }
         Ok(())
     }
@@ -214,7 +219,10 @@ impl Split {
     /// Checks every block now, instead of when it is first read.
     pub(crate) fn verify(&self) -> Result<()> {
         self.ids(0..self.tokens())?;
-        (0..self.lines()).try_for_each(|index| self.line(index).map(drop))
+        for index in 0..self.lines() {
+            self.line(index)?;
+        }
+        Ok(())
     }
 
     /// Some of a section's values, from blocks that match their checksums and hold only values below `bound`.
@@ -228,7 +236,9 @@ impl Split {
             }
             let block = &values[index * per_block..values.len().min((index + 1) * per_block)];
             let at = section.bytes.start + index * BLOCK_BYTES;
-            if xxh3_64(cast_slice(block)).to_le_bytes() != self.map[section.checksums + 8 * index..][..8] {
+            let checksum_at = section.checksums + 8 * index;
+            let stored = &self.map[checksum_at..checksum_at + 8];
+            if xxh3_64(cast_slice(block)).to_le_bytes() != *stored {
                 return Err(damaged(&self.path, format!("the block at byte {at} does not match its checksum")));
             }
             if block.iter().copied().max().is_some_and(|largest| largest.into() >= bound) {
@@ -256,7 +266,8 @@ fn read_header(file: &[u8], path: &Path) -> Result<(Header, Layout)> {
         return Err(damaged(path, "the counts in its header are impossible"));
     }
     let layout = Layout::new(header.tokens, header.lines);
-    let (found, expected) = (file.len() as u64, layout.checksums.end);
+    let found = file.len() as u64;
+    let expected = layout.checksums.end;
     if found != expected {
         let fault = if found < expected { "truncated" } else { "damaged" };
         return Err(Error::file(path, format!("is {fault}: it has {found} bytes, and should have {expected}")));

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::SplitName;
+use super::dataset::SplitName;
 use crate::error::{Error, Result};
 use crate::text::without_compression_suffix;
 
@@ -18,8 +18,12 @@ pub(crate) fn split_files(folder: &Path, split: SplitName) -> Result<Vec<PathBuf
     let mut names = Vec::new();
     for entry in folder.read_dir().map_err(Error::io(folder))? {
         let entry = entry.map_err(Error::io(folder))?;
-        let name = entry.file_name().into_string().ok().filter(|_| !entry.path().is_dir());
-        names.extend(name.filter(|name| is_named_for(name, split)));
+        if let Ok(name) = entry.file_name().into_string()
+            && is_named_for(&name, split)
+            && !entry.path().is_dir()
+        {
+            names.push(name);
+        }
     }
     names.sort_by(|a, b| a.len().cmp(&b.len()).then(a.cmp(b)));
     let plainest = format!("{split}.txt");

@@ -1,4 +1,5 @@
-//! Corpora that are stored as token ids: the `.bin` and `.idx` of `fairseq-preprocess`, and a bare `.bin` of 16-bit ids.
+//! Corpora that are stored as token ids: the `.bin` and `.idx` of `fairseq-preprocess`, and a bare `.bin` of 16-bit
+//! ids.
 //!
 //! Both are turned back into text as they are read. So they get lines, sizes and held-out text as any other file does,
 //! and can be read with any vocabulary.
@@ -9,7 +10,8 @@ use std::path::Path;
 
 use super::source::Source;
 use super::subwords::Subwords;
-use super::vocabulary::{Vocabulary, dictionary_in};
+use super::vocabulary::Vocabulary;
+use super::vocabulary::lists::dictionary_in;
 use crate::atomic::folder_of;
 use crate::error::{Error, Result};
 
@@ -137,7 +139,7 @@ struct IdReader {
 }
 
 impl IdReader {
-    /// The next few, or none at the end.
+    /// The next few ids, or none at the end.
     fn next_ids(&mut self) -> io::Result<Vec<u32>> {
         let mut bytes = Vec::new();
         (&mut self.file).take((IDS_AT_ONCE * self.width) as u64).read_to_end(&mut bytes)?;
@@ -147,7 +149,8 @@ impl IdReader {
         let mut ids = Vec::with_capacity(IDS_AT_ONCE);
         for stored in bytes.chunks(self.width) {
             self.position += 1;
-            let id = stored.iter().rfold(0, |id, &byte| id << 8 | u64::from(byte)).wrapping_sub(self.offset);
+            let value = stored.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte));
+            let id = value.wrapping_sub(self.offset);
             if id >= self.bound as u64 {
                 let Self { position, bound, .. } = self;
                 return Err(io::Error::other(format!(
@@ -170,7 +173,7 @@ trait Writer: Send {
     fn write(&mut self, ids: &[u32], text: &mut String);
 }
 
-/// For ids in which `</s>` ends each line.
+/// Writes ids in which `</s>` ends each line.
 struct LineWriter {
     dictionary: Vocabulary,
     line: Vec<u32>,
@@ -189,7 +192,7 @@ impl Writer for LineWriter {
     }
 }
 
-/// For a tokenizer's own ids. A special token, such as `<|endoftext|>`, ends the line if it has begun.
+/// Writes a tokenizer's own ids. A special token, such as `<|endoftext|>`, ends the line if it has begun.
 struct SubwordWriter {
     subwords: Subwords,
     /// The last id that was written, unless a special token has come since.
@@ -206,7 +209,9 @@ impl SubwordWriter {
             self.line_is_open = !written.ends_with('\n');
         }
         text.push_str(&written);
-        self.before = self.unwritten.drain(..count).next_back().or(self.before);
+        if let Some(last) = self.unwritten.drain(..count).next_back() {
+            self.before = Some(last);
+        }
     }
 }
 
@@ -219,8 +224,9 @@ impl Writer for SubwordWriter {
             }
             self.write_first(self.unwritten.len(), text);
             self.before = None;
-            if std::mem::take(&mut self.line_is_open) {
+            if self.line_is_open {
                 text.push('\n');
+                self.line_is_open = false;
             }
         }
         if ids.is_empty() {

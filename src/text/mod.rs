@@ -1,7 +1,7 @@
 //! Reading text, tokenizers, vocabularies and spelling. Nothing here knows of tensors.
 //!
-//! On its way in, a file passes through [`source`] (compression and encodings), [`lines`] and [`reader`] (JSON Lines and
-//! ids), and comes out as [`Piece`]s, which a [`Vocabulary`] turns into ids.
+//! On its way in, a file passes through [`source`] (compression and encodings), [`lines`] and [`reader`] (JSON Lines
+//! and ids), and comes out as [`Piece`]s, which a [`Vocabulary`] turns into ids.
 
 mod id_files;
 mod lines;
@@ -24,7 +24,8 @@ pub(crate) use reader::{Entry, TextReader};
 pub(crate) use record::Fields;
 pub(crate) use size::TextSize;
 pub(crate) use source::without_compression_suffix;
-pub(crate) use subwords::{SAMPLE_BYTES, Subwords, learn_bpe};
+pub(crate) use subwords::Subwords;
+pub(crate) use subwords::learn::{SAMPLE_BYTES, learn_bpe};
 pub(crate) use tokenizer::{LINE_END, MARKERS, composed};
 pub use tokenizer::{Tokenizer, Unit};
 pub use vocabulary::Vocabulary;

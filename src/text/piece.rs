@@ -19,7 +19,8 @@ impl<'a> Piece<'a> {
         Piece { text: line, starts_line: true, ends_line: true }
     }
 
-    /// The pieces of the lines of `text`. A line break at its end starts no further line, and an empty text is one line.
+    /// The pieces of the lines of `text`. A line break at its end starts no further line, and an empty text is one
+    /// line.
     pub fn all_of(text: &'a str) -> impl Iterator<Item = Piece<'a>> {
         let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
         lines.flat_map(|line| Piece::of_line(line.trim_end_matches('\r')))
@@ -30,15 +31,18 @@ impl<'a> Piece<'a> {
         iter::from_fn(move || {
             let rest = unread?;
             let mut windows = (PIECE_BYTES..rest.len()).step_by(PIECE_BYTES);
-            let cut = windows.find_map(|end| last_cut(&rest.as_bytes()[end - PIECE_BYTES..end]).map(|at| (end, at)));
-            let length = cut.map_or(rest.len(), |(end, at)| end - PIECE_BYTES + at);
-            unread = cut.map(|_| &rest[length..]);
-            Some(Piece { text: &rest[..length], starts_line: rest.len() == line.len(), ends_line: cut.is_none() })
+            let cut = windows.find_map(|end| {
+                let start = end - PIECE_BYTES;
+                Some(start + last_cut(&rest.as_bytes()[start..end])?)
+            });
+            let text = &rest[..cut.unwrap_or(rest.len())];
+            unread = cut.map(|cut| &rest[cut..]);
+            Some(Piece { text, starts_line: rest.len() == line.len(), ends_line: cut.is_none() })
         })
     }
 
-    /// Without a `<s>` that opens the line and a `</s>` that closes it. Corpora made for other toolkits spell them out,
-    /// and they say no more than the line's own ends do.
+    /// The piece without a `<s>` that opens the line and a `</s>` that closes it. Corpora made for other toolkits spell
+    /// them out, and they say no more than the line's own ends do.
     pub fn without_markers(self) -> Piece<'a> {
         let mut text = self.text;
         if self.starts_line {

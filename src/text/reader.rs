@@ -41,7 +41,7 @@ pub(crate) enum Entry<'a> {
 pub(crate) struct TextReader {
     pub lines: LineReader,
     format: TextFormat,
-    /// Until the first line has been read, nothing; then whether there is one that has yet to be handed over.
+    /// Whether the first line has been read and not yet handed over. It is `None` until reading starts.
     first_line_waits: Option<bool>,
     /// Whether even a long line comes as one piece.
     reads_whole_lines: bool,
@@ -84,7 +84,9 @@ impl TextReader {
     /// The next entry, or `None` at the end.
     pub fn next_entry(&mut self) -> Result<Option<Entry<'_>>> {
         let has_records = self.has_records()?;
-        if self.first_line_waits.replace(false) != Some(true) && !self.lines.advance()? {
+        let is_waiting = self.first_line_waits == Some(true);
+        self.first_line_waits = Some(false);
+        if !is_waiting && !self.lines.advance()? {
             return Ok(None);
         }
         if has_records || self.reads_whole_lines {

@@ -51,12 +51,12 @@ impl TextSize {
         }
     }
 
-    /// For a text of `bytes` whose natural-log probability is `logprob`.
+    /// The bits per byte of a text of `bytes` whose natural-log probability is `logprob`.
     pub fn bits_per_byte(bytes: u64, logprob: f64) -> f64 {
         -logprob / LN_2 / bytes as f64
     }
 
-    /// For a text of this size whose natural-log probability is `logprob`.
+    /// The perplexity per word of a text of this size whose natural-log probability is `logprob`.
     pub fn word_perplexity(self, logprob: f64) -> f64 {
         (-logprob / self.words as f64).exp()
     }

@@ -1,7 +1,7 @@
 //! The probability of a string, for words that a vocabulary lacks.
 //!
-//! It is a character 4-gram of the vocabulary's own words with Witten-Bell interpolation. Each word counts once, however
-//! frequent it is, because unknown words resemble rare words and not common ones.
+//! It is a character 4-gram of the vocabulary's own words with Witten-Bell interpolation. Each word counts once,
+//! however frequent it is, because unknown words resemble rare words and not common ones.
 
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64;
@@ -32,7 +32,11 @@ impl History {
 
     /// Keys for the last 0, 1, … symbols. A bit above them keeps contexts of different lengths apart.
     fn contexts(self) -> impl Iterator<Item = u64> {
-        (0..=CONTEXT).map(|length| 1u64 << (length * SYMBOL_BITS)).map(move |top| top | self.0 & (top - 1))
+        (0..=CONTEXT).map(move |length| {
+            let top = 1u64 << (length * SYMBOL_BITS);
+            let symbols = self.0 & (top - 1);
+            top | symbols
+        })
     }
 }
 
@@ -108,7 +112,8 @@ impl Spelling {
     }
 }
 
-/// Each of UTF-8's four lengths has a quarter, shared equally among its characters. The end of a word is one of ASCII's.
+/// Each of UTF-8's four lengths has a quarter, shared equally among its characters. The end of a word is one of
+/// ASCII's.
 fn prior(symbol: Symbol) -> f64 {
     let alike = match symbol {
         0..0x80 | END => 0x80 + 1,

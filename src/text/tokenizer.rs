@@ -114,10 +114,13 @@ impl Tokenizer {
                 }
             }
             Unit::Chars => {
-                if std::mem::replace(&mut follows_word, true) {
+                if follows_word {
                     emit(" ");
                 }
-                field.split_inclusive(|_| true).for_each(&mut emit);
+                follows_word = true;
+                for character in field.split_inclusive(|_| true) {
+                    emit(character);
+                }
             }
         });
     }
@@ -150,7 +153,8 @@ pub(crate) fn composed(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// As [`str::split_whitespace`], but faster, because it looks only at the bytes that could start whitespace.
+/// Does what [`str::split_whitespace`] does, but faster, because it looks only at the bytes that could start
+/// whitespace.
 #[inline]
 fn for_each_field<'a>(text: &'a str, mut visit: impl FnMut(&'a str)) {
     let mut start = 0;
@@ -176,8 +180,8 @@ fn for_each_field<'a>(text: &'a str, mut visit: impl FnMut(&'a str)) {
     }
 }
 
-/// A bit for each byte of `chunk` that could start whitespace. A branch on each byte would be mispredicted at the end of
-/// most words, and this has none.
+/// A bit for each byte of `chunk` that could start whitespace. A branch on each byte would be mispredicted at the end
+/// of most words, and this has none.
 #[inline]
 fn possible_spaces(chunk: &[u8]) -> u64 {
     /// Multiplying by this gathers the lowest bits of eight bytes into the highest byte.
@@ -240,8 +244,9 @@ fn spacing(token: &str, quotes: &mut OpenQuotes) -> (bool, bool) {
         return (true, true);
     };
     if let Some(kind) = ['"', '\'', '_'].iter().position(|&quote| quote == mark) {
-        quotes.0[kind] ^= true;
-        return (quotes.0[kind], !quotes.0[kind]);
+        let opens = !quotes.0[kind];
+        quotes.0[kind] = opens;
+        return (opens, !opens);
     }
     match mark {
         '(' | '[' | '{' | '‘' | '“' | '„' | '«' | '‹' | '¡' | '¿' | '$' | '£' | '¥' | '#' => (true, false),

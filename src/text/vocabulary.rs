@@ -1,7 +1,7 @@
 //! The words that a model knows, their ids, and the tokenizer that finds them in text.
 
 mod encode;
-mod lists;
+pub(super) mod lists;
 mod stored;
 
 use std::cmp::Reverse;
@@ -16,7 +16,6 @@ use super::subwords::{Definition, Subwords};
 use super::tokenizer::{MARKERS, Tokenizer, Unit, composed};
 use super::word_table::WordTable;
 use crate::error::{Result, ensure};
-pub(crate) use lists::dictionary_in;
 
 /// The most entries in a vocabulary, markers included.
 const MAX_WORDS: usize = 1 << 24;
@@ -49,9 +48,9 @@ pub struct Vocabulary {
 #[derive(Clone)]
 struct SubwordIds {
     subwords: Subwords,
-    /// By the tokenizer's id, the vocabulary's, which is that of `<unk>` for a piece that it lacks.
+    /// The vocabulary's id for each of the tokenizer's, which is that of `<unk>` for a piece that it lacks.
     ours: Vec<u32>,
-    /// By the vocabulary's id, the tokenizer's.
+    /// The tokenizer's id for each of the vocabulary's.
     theirs: Vec<Option<u32>>,
 }
 
@@ -90,7 +89,8 @@ impl Vocabulary {
     }
 
     /// The natural-log probability that an unknown word starts with `prefix`: what a decoder charges for a word that is
-    /// not finished. It falls with each character, and is never below [`Vocabulary::spelling_logprob`] of the whole word.
+    /// not finished. It falls with each character, and is never below [`Vocabulary::spelling_logprob`] of the whole
+    /// word.
     pub fn unfinished_logprob(&self, prefix: &str) -> f32 {
         self.spelling().prefix(&composed(&self.tokenizer.set_case(prefix)))
     }
@@ -169,7 +169,8 @@ impl Vocabulary {
         let mut table = Vocabulary::marker_table(size);
         let mut new_ids = vec![Self::UNK; seen.len()];
         new_ids[Self::EOS as usize] = Self::EOS;
-        for (&(_, id), new_id) in kept.iter().zip(table.intern_all(kept.iter().map(|&(_, id)| seen.word(id)))) {
+        let ranks = table.intern_all(kept.iter().map(|&(_, id)| seen.word(id)));
+        for (&(_, id), new_id) in kept.iter().zip(ranks) {
             new_ids[id as usize] = new_id;
         }
         let mut counts = vec![0; size];

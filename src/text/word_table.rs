@@ -56,7 +56,9 @@ impl WordTable {
     pub fn look_up<'a>(&self, words: &[&'a str], mut found: impl FnMut(&'a str, Option<u32>)) {
         for group in words.chunks(GROUP) {
             let keys = self.fetch(group);
-            group.iter().zip(keys).for_each(|(word, key)| found(word, self.id_by_key(word, key)));
+            for (word, key) in group.iter().zip(keys) {
+                found(word, self.id_by_key(word, key));
+            }
         }
     }
 
@@ -78,7 +80,7 @@ impl WordTable {
         self.id(word).unwrap_or_else(|| self.push(word))
     }
 
-    /// As [`WordTable::intern`], for each of `words` in order.
+    /// Interns each of `words` in order.
     pub fn intern_all<'a>(&mut self, words: impl Iterator<Item = &'a str>) -> Vec<u32> {
         let mut ids = Vec::new();
         for group in Vec::from_iter(words).chunks(GROUP) {
@@ -97,7 +99,8 @@ impl WordTable {
 
     #[inline]
     fn id_by_key(&self, word: &str, key: u128) -> Option<u32> {
-        Some(self.slots[self.slot_of(word, key)].id).filter(|&id| id != VACANT.id)
+        let id = self.slots[self.slot_of(word, key)].id;
+        (id != VACANT.id).then_some(id)
     }
 
     /// The slot that holds `word`, or the vacant one where it belongs.
@@ -123,17 +126,20 @@ impl WordTable {
 
     fn grow(&mut self) {
         let larger = vec![VACANT; 2 * self.slots.len()];
-        for slot in std::mem::replace(&mut self.slots, larger).into_iter().filter(|slot| slot.id != VACANT.id) {
+        let old_slots = std::mem::replace(&mut self.slots, larger);
+        for slot in old_slots.into_iter().filter(|slot| slot.id != VACANT.id) {
             let index = self.probe(slot.key, |_| false);
             self.slots[index] = slot;
         }
     }
 }
 
-/// In the top byte a short word's length, and below it all of its bytes, by loads that overlap. A longer word's hash.
+/// A short word's key has its length in the top byte, and below that all of its bytes, read by loads that overlap. A
+/// longer word's key is its hash.
 #[inline]
 fn key(word: &str) -> u128 {
-    let (bytes, length) = (word.as_bytes(), word.len());
+    let bytes = word.as_bytes();
+    let length = word.len();
     let (low, high) = if length > SHORT_BYTES {
         (xxh3_64(bytes), 0)
     } else if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
@@ -160,7 +166,8 @@ mod tests {
             words.extend((0..length).map(|at| "\0".repeat(at) + "a" + &"\0".repeat(length - at - 1)));
         }
         let words: Vec<&str> = words.iter().map(String::as_str).collect();
-        let (known, mut table) = (words.len() as u32 - 50, WordTable::with_capacity(0));
+        let known = words.len() as u32 - 50;
+        let mut table = WordTable::with_capacity(0);
         for _ in 0..2 {
             assert_eq!(table.intern_all(words[..known as usize].iter().copied()), Vec::from_iter(0..known));
         }

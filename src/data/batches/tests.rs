@@ -5,7 +5,9 @@ use crate::random::Rng;
 fn random_text(rng: &mut Rng, lines: u64, longest: u64) -> String {
     let mut text = String::from("first");
     for _ in 0..lines {
-        (0..rng.below(longest)).for_each(|_| text += &format!(" w{}", rng.below(50)));
+        for _ in 0..rng.below(longest) {
+            text += &format!(" w{}", rng.below(50));
+        }
         text.push('\n');
     }
     text
@@ -13,7 +15,8 @@ fn random_text(rng: &mut Rng, lines: u64, longest: u64) -> String {
 
 /// An epoch's batches. The cursor passes through JSON each time, as it would through a checkpoint.
 fn epoch_of(batches: &Batches, epoch: u64) -> Vec<Batch> {
-    let (mut cursor, mut all) = (Cursor::start_of(epoch), Vec::new());
+    let mut cursor = Cursor::start_of(epoch);
+    let mut all = Vec::new();
     while cursor.epoch == epoch {
         assert_eq!(cursor.index, all.len() as u64);
         let mut batch = Batch::new();
@@ -29,7 +32,8 @@ fn epoch_of(batches: &Batches, epoch: u64) -> Vec<Batch> {
 fn for_random_epochs(order_of: fn(usize) -> Order, check: impl Fn(usize, usize, &[u32], &[Batch])) {
     let mut rng = Rng::new(7);
     for case in 0..200 {
-        let (lines, longest) = (1 + rng.below(30), 1 + rng.below(25));
+        let lines = 1 + rng.below(30);
+        let longest = 1 + rng.below(25);
         let text = random_text(&mut rng, lines, longest);
         let dataset = Dataset::from_text(&text, None).unwrap();
         let encode = |line| dataset.vocabulary().encode(line).into_iter().chain([Vocabulary::EOS]);

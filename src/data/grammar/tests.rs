@@ -71,7 +71,9 @@ fn words_are_drawn_with_the_probabilities_claimed() {
         let words: Vec<&str> = line.split(' ').collect();
         for (at, word) in words.iter().enumerate() {
             let next = continuations(&words[..at]);
-            next.iter().for_each(|word| tally.entry(word).or_default()[0] += 1.0 / next.len() as f64);
+            for word in next.iter() {
+                tally.entry(word).or_default()[0] += 1.0 / next.len() as f64;
+            }
             tally.entry(word).or_default()[1] += 1.0;
         }
     }

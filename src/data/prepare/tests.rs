@@ -36,7 +36,9 @@ fn many_rounds_agree_with_plain_counting_on_any_number_of_threads() {
         text += &(line.join(" ") + "\n");
     }
     let mut seen = HashMap::<&str, u64>::new();
-    text.split_whitespace().for_each(|word| *seen.entry(word).or_default() += 1);
+    for word in text.split_whitespace() {
+        *seen.entry(word).or_default() += 1;
+    }
     let mut ranked: Vec<_> = seen.into_iter().filter(|&(_, count)| count >= 2).collect();
     ranked.sort_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(b.0)));
     let id_of: HashMap<&str, u32> = ranked.iter().map(|&(word, _)| word).zip(4..).collect();

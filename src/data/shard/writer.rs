@@ -12,8 +12,8 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{BLOCK_BYTES, HEADER_BYTES, Header, Layout, MAGIC, SourceText, Split, VERSION};
-use crate::data::Vocabulary;
 use crate::error::{Error, Result};
+use crate::text::Vocabulary;
 
 const IDS_PER_BLOCK: usize = BLOCK_BYTES / size_of::<u32>();
 const ENDS_PER_BLOCK: usize = BLOCK_BYTES / size_of::<u64>();
@@ -72,8 +72,10 @@ impl ShardWriter {
     /// Renumbers the ids and writes the line ends. Returns the checksums of both.
     fn complete_sections(&self, layout: &Layout, new_ids: Option<&[u32]>) -> io::Result<Vec<u64>> {
         let checksum_of_ids = |block: &[u32]| xxh3_64(cast_slice(block));
-        let (mut id_checksums, mut end_checksums) = (Vec::new(), Vec::new());
-        let (mut ids, mut ends) = (Vec::new(), Vec::new());
+        let mut id_checksums = Vec::new();
+        let mut end_checksums = Vec::new();
+        let mut ids = Vec::new();
+        let mut ends = Vec::new();
         let mut ends_at = layout.line_ends.start;
         for first in (0..self.tokens).step_by(IDS_PER_ROUND) {
             let ids_at = layout.ids.start + 4 * first;
@@ -81,14 +83,22 @@ impl ShardWriter {
             let is_last = first + ids.len() as u64 == self.tokens;
             self.at(ids_at)?.read_exact(cast_slice_mut(&mut ids))?;
             if let Some(new_ids) = new_ids {
-                ids.par_chunks_mut(IDS_PER_BLOCK)
-                    .for_each(|block| block.iter_mut().for_each(|id| *id = new_ids[*id as usize]));
+                ids.par_chunks_mut(IDS_PER_BLOCK).for_each(|block| {
+                    for id in block {
+                        *id = new_ids[*id as usize];
+                    }
+                });
             }
             ids.resize(ids.len().next_multiple_of(2), 0);
             self.write_at(ids_at, cast_slice(&ids))?;
             id_checksums.extend(ids.chunks(IDS_PER_BLOCK).map(checksum_of_ids));
 
-            ends.extend((first + 1..).zip(&ids).filter(|&(_, &id)| id == Vocabulary::EOS).map(|(end, _)| end));
+            for (end, &id) in (first + 1..).zip(&ids) {
+                if id == Vocabulary::EOS {
+                    ends.push(end);
+                }
+            }
+            // A checksum covers a whole block, so the ends after the last whole one wait for the next round.
             let ready = if is_last { ends.len() } else { ends.len() - ends.len() % ENDS_PER_BLOCK };
             let bytes: &[u8] = cast_slice(&ends[..ready]);
             self.write_at(ends_at, bytes)?;
@@ -100,7 +110,9 @@ impl ShardWriter {
     }
 
     fn at(&self, offset: u64) -> io::Result<&File> {
-        (&self.file).seek(SeekFrom::Start(offset)).map(|_| &self.file)
+        let mut file = &self.file;
+        file.seek(SeekFrom::Start(offset))?;
+        Ok(file)
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {

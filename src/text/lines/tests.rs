@@ -156,7 +156,9 @@ struct Endless;
 impl Read for Endless {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         buffer.fill(b'a');
-        buffer.iter_mut().step_by(100).for_each(|byte| *byte = b' ');
+        for byte in buffer.iter_mut().step_by(100) {
+            *byte = b' ';
+        }
         Ok(buffer.len())
     }
 }

@@ -4,7 +4,7 @@ use foldhash::HashSet;
 use serde::Deserialize;
 use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
 
-use super::{Cut, Cutter, MAX_PIECES};
+use super::cut::{Cut, Cutter, MAX_PIECES};
 
 /// Only a tokenizer that can spell every character has a piece for this one.
 const RARE_CHARACTER: char = '\u{1}';
@@ -112,7 +112,9 @@ impl JsonTokenizer {
 fn without_letters_of(word: &str, known: &str) -> String {
     let lower = |letter: char| letter.to_lowercase().next().unwrap_or(letter);
     let mut spare = foldhash::HashMap::<char, usize>::default();
-    known.chars().for_each(|letter| *spare.entry(lower(letter)).or_default() += 1);
+    for letter in known.chars() {
+        *spare.entry(lower(letter)).or_default() += 1;
+    }
     let is_lost = |&letter: &char| match spare.get_mut(&lower(letter)) {
         Some(count @ 1..) => {
             *count -= 1;
@@ -138,7 +140,10 @@ impl Cutter for JsonTokenizer {
 
     fn cut(&self, line: &str, cut: &mut Cut) {
         let mut result = self.encode(line, &mut cut.ids);
-        if let Some(unknown_id) = self.unknown_id.filter(|id| result.is_ok() && cut.ids.contains(id)) {
+        if result.is_ok()
+            && let Some(unknown_id) = self.unknown_id
+            && cut.ids.contains(&unknown_id)
+        {
             result = self.find_lost_text(line, unknown_id, cut);
         }
         if result.is_err() {

@@ -27,7 +27,7 @@ const WORD_PATTERN: &str = concat!(
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
 
-/// Below 256 a byte, and from there the result of a merge.
+/// A symbol below 256 is a byte, and any other is the result of a merge.
 type Symbol = u32;
 type Pair = (Symbol, Symbol);
 
@@ -62,7 +62,9 @@ fn count_words(sample: &[String]) -> HashMap<Vec<u8>, u64> {
         counts
     };
     sample.par_iter().fold(HashMap::default, count_block).reduce(HashMap::default, |mut all, some| {
-        some.into_iter().for_each(|(word, count)| *all.entry(word).or_default() += count);
+        for (word, count) in some {
+            *all.entry(word).or_default() += count;
+        }
         all
     })
 }
@@ -92,7 +94,9 @@ impl Learner {
         let mut learner = Learner { words: Vec::new(), pairs: HashMap::default(), new_pairs: Vec::new() };
         for (index, (bytes, count)) in (0..).zip(counts) {
             let symbols: Vec<Symbol> = bytes.into_iter().map(Symbol::from).collect();
-            symbols.windows(2).for_each(|pair| learner.add((pair[0], pair[1]), index, count));
+            for pair in symbols.windows(2) {
+                learner.add((pair[0], pair[1]), index, count);
+            }
             learner.words.push(Word { symbols, count });
         }
         learner
@@ -112,8 +116,10 @@ impl Learner {
                 continue;
             }
             let merged = 256 + merges.len() as Symbol;
-            let words = self.pairs.get_mut(&pair).map(|found| std::mem::take(&mut found.words));
-            words.into_iter().flatten().for_each(|index| self.merge_in(index, pair, merged));
+            let occurrences = self.pairs.get_mut(&pair).expect("a queued pair has been counted");
+            for index in std::mem::take(&mut occurrences.words) {
+                self.merge_in(index, pair, merged);
+            }
             merges.push(pair);
         }
         merges
@@ -203,7 +209,9 @@ mod tests {
         for merged in (256..).take(most) {
             let mut pairs = BTreeMap::<Pair, u64>::new();
             for (word, count) in &words {
-                word.windows(2).for_each(|pair| *pairs.entry((pair[0], pair[1])).or_default() += count);
+                for pair in word.windows(2) {
+                    *pairs.entry((pair[0], pair[1])).or_default() += count;
+                }
             }
             let Some((pair, 2..)) = pairs.into_iter().max_by_key(|&(pair, count)| (count, Reverse(pair))) else {
                 break;

@@ -2,8 +2,9 @@
 //!
 //! Ids in this module are the tokenizer's own. A [`Vocabulary`](super::Vocabulary) maps them to a model's.
 
+pub(super) mod cut;
 mod json;
-mod learn;
+pub(super) mod learn;
 mod sentencepiece;
 
 use std::fs::File;
@@ -15,14 +16,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use cut::{Cut, Cutter};
 use json::JsonTokenizer;
-pub(crate) use learn::{SAMPLE_BYTES, learn_bpe};
 use sentencepiece::SentencePiece;
 
 /// The largest file. Those in use have up to 35 MB.
 const MAX_FILE_BYTES: u64 = 256 << 20;
-/// The most ids.
-const MAX_PIECES: usize = 1 << 22;
 /// A word that is put before the rest of a line, so that a tokenizer does not take that for the start of one.
 const ANCHOR: &str = "a";
 
@@ -34,43 +33,6 @@ pub(super) enum Definition {
     Json(String),
     /// A SentencePiece model, in Base64.
     SentencePiece(String),
-}
-
-/// What the two kinds of tokenizer have in common.
-trait Cutter: Send + Sync {
-    /// Each id's piece as the tokenizer spells it, or `None` for an id that is unused.
-    fn pieces(&self) -> Vec<Option<String>>;
-    /// The id that stands for text which has no piece.
-    fn unknown_id(&self) -> Option<u32>;
-    /// Whether `id` marks something, as `<|endoftext|>` does, and stands for no text.
-    fn is_special(&self, id: u32) -> bool;
-    fn cut(&self, line: &str, cut: &mut Cut);
-    fn decode(&self, ids: &[u32]) -> String;
-}
-
-/// The tokens of a line.
-#[derive(Default)]
-pub(super) struct Cut {
-    pub ids: Vec<u32>,
-    /// The text behind unknown tokens, each with its place in `ids`, in order.
-    pub lost: Vec<(usize, String)>,
-}
-
-impl Cut {
-    /// It is no id of any tokenizer, so a vocabulary reads it as `<unk>`.
-    const NO_ID: u32 = u32::MAX;
-
-    /// Adds one unknown token for `text`, to which the tokenizer has given none, so that it still has a probability.
-    fn push_lost(&mut self, text: String) {
-        self.lost.push((self.ids.len(), text));
-        self.ids.push(Cut::NO_ID);
-    }
-
-    /// Makes all of `line` one unknown token, when the tokenizer has failed on it.
-    fn fail(&mut self, line: &str) {
-        *self = Cut::default();
-        self.push_lost(line.to_owned());
-    }
 }
 
 /// A tokenizer with its definition. A clone shares both.
@@ -93,8 +55,9 @@ impl Subwords {
             return Subwords::open(&file.ok_or_else(|| Error::file(path, format!("has none of {names:?}")))?);
         }
         let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-        if read.map_err(Error::io(path))? as u64 > MAX_FILE_BYTES {
+        let file = File::open(path).map_err(Error::io(path))?;
+        file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(Error::file(path, format!("is past a tokenizer's limit of {} MiB", MAX_FILE_BYTES >> 20)));
         }
         let mut text = String::new();
@@ -152,7 +115,9 @@ impl Subwords {
             if cut.ids.len() > anchor_ids.len() && cut.ids.starts_with(anchor_ids) {
                 cut.ids.drain(..anchor_ids.len());
                 cut.lost.retain(|&(at, _)| at >= anchor_ids.len());
-                cut.lost.iter_mut().for_each(|(at, _)| *at -= anchor_ids.len());
+                for (at, _) in &mut cut.lost {
+                    *at -= anchor_ids.len();
+                }
                 return;
             }
         }
@@ -168,7 +133,10 @@ impl Subwords {
     /// The text that `ids` add to that of `before`.
     pub(super) fn decode_after(&self, before: &[u32], ids: &[u32]) -> String {
         let whole = self.decode(&[before, ids].concat());
-        whole.strip_prefix(&self.decode(before)).map_or_else(|| self.decode(ids), str::to_owned)
+        match whole.strip_prefix(&self.decode(before)) {
+            Some(added) => added.to_owned(),
+            None => self.decode(ids),
+        }
     }
 }
 

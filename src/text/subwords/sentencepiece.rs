@@ -8,7 +8,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use sentencepiece_rs::{ModelType, Piece, PieceType, SentencePieceProcessor};
 
-use super::{Cut, Cutter};
+use super::cut::{Cut, Cutter};
 
 /// How much less than the rarest piece an unknown character scores, as in SentencePiece.
 const UNKNOWN_PENALTY: f32 = 10.0;
@@ -18,7 +18,7 @@ pub(super) struct SentencePiece {
     trie: Trie,
     search: Search,
     unknown_score: f32,
-    /// By byte, the pieces that spell what no other piece does. Empty if the model has none.
+    /// Each byte's piece, to spell what no other piece does. It is empty if the model has none.
     byte_ids: Vec<u32>,
 }
 
@@ -207,7 +207,7 @@ impl Cutter for SentencePiece {
 /// The pieces, character by character. Node 0 is the root.
 struct Trie {
     children: HashMap<(u32, char), u32>,
-    /// By node, the piece that ends there.
+    /// For each node, the piece that ends there.
     ids: Vec<Option<u32>>,
 }
 

@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use super::learn::learn_bpe;
 use super::*;
 use crate::random::Rng;
 use crate::text::{Piece, Tokenizer, Unit, Vocabulary, composed};
@@ -108,7 +109,9 @@ fn learnt_subwords_give_any_text_back() {
 
     let line = text(60_000).replace(['\n', '\r'], " ");
     let mut ids = Vec::new();
-    Piece::all_of(&line).for_each(|piece| vocabulary.encode_text(piece.text, piece.starts_line, &mut ids, |_, _| {}));
+    for piece in Piece::all_of(&line) {
+        vocabulary.encode_text(piece.text, piece.starts_line, &mut ids, |_, _| {});
+    }
     assert!(Piece::all_of(&line).count() > 1 && ids == vocabulary.encode(&line));
 }
 
@@ -142,7 +145,9 @@ fn a_damaged_file_is_refused_or_cuts_text_without_a_panic() {
             let Ok(subwords) = Subwords::open(&path) else { continue };
             opened += 1;
             let vocabulary = Vocabulary::of_subwords(subwords, Tokenizer::new(Unit::File, false));
-            cases.iter().for_each(|(line, _)| drop(vocabulary.decode(&vocabulary.encode(line))));
+            for (line, _) in cases.iter() {
+                vocabulary.decode(&vocabulary.encode(line));
+            }
         }
         assert!((1..60).contains(&opened), "{name}: {opened}");
     }

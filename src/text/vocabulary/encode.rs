@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use unicode_normalization::UnicodeNormalization;
 
 use super::{SubwordIds, Vocabulary, marker_id};
-use crate::text::piece::split_lines;
-use crate::text::subwords::Cut;
-use crate::text::{LINE_END, MARKERS, Piece, Unit, composed};
+use crate::text::piece::{Piece, split_lines};
+use crate::text::subwords::cut::Cut;
+use crate::text::tokenizer::{LINE_END, MARKERS, Unit, composed};
 
 impl Vocabulary {
     /// The ids of a line's tokens, without `</s>`. A `<s>` that opens the line and a `</s>` that closes it are dropped.
@@ -36,7 +36,10 @@ impl Vocabulary {
                 Some(subwords) => {
                     let line = subwords.decode(line);
                     // Our own BPE puts a space before each line.
-                    text.push_str(line.strip_prefix(' ').filter(|_| self.tokenizer.unit == Unit::Bpe).unwrap_or(&line));
+                    match line.strip_prefix(' ') {
+                        Some(unspaced) if self.tokenizer.unit == Unit::Bpe => text.push_str(unspaced),
+                        _ => text.push_str(&line),
+                    }
                 }
                 None => {
                     let words = line.iter().map(|&id| self.word(id).unwrap_or(MARKERS[Self::UNK as usize]));
@@ -60,7 +63,9 @@ impl Vocabulary {
         let mut cut = Cut::default();
         for (line, is_ended) in split_lines(&self.tokenizer.set_case(text)) {
             subwords.encode(line, starts_line, &mut cut, ids, &mut unknown);
-            ids.extend(is_ended.then_some(Self::EOS));
+            if is_ended {
+                ids.push(Self::EOS);
+            }
             starts_line = true;
         }
     }
@@ -135,13 +140,21 @@ impl Vocabulary {
         let mut lost = Vec::new();
         self.encode_text(&[open_line, seam, text].concat(), true, ids, |at, word| lost.push((at, word.to_owned())));
         if self.subwords.is_some() {
-            start =
-                line_start + ids[line_start..].iter().zip(&alone).take_while(|(joined, alone)| joined == alone).count();
+            let unchanged = ids[line_start..].iter().zip(&alone).take_while(|(joined, alone)| joined == alone).count();
+            start = line_start + unchanged;
         } else {
             start = start.min(ids.len());
-            start += usize::from(self.trailing_space(open_line).is_some_and(|space| ids.get(start) == Some(&space)));
+            if let Some(space) = self.trailing_space(open_line)
+                && ids.get(start) == Some(&space)
+            {
+                start += 1;
+            }
         }
-        lost.iter().filter(|&&(at, _)| at >= start).for_each(|(at, word)| unknown(*at, word));
+        for (at, word) in lost {
+            if at >= start {
+                unknown(at, &word);
+            }
+        }
         start
     }
 
@@ -165,7 +178,10 @@ impl Vocabulary {
         let (prompt_ids, _) = self.encode_prompt(prompt);
         let whole = self.decode(&[&prompt_ids, ids].concat());
         let Some(rest) = whole.strip_prefix(&self.decode(&prompt_ids)) else { return self.decode(ids) };
-        rest.strip_prefix(' ').filter(|_| prompt.ends_with(' ')).unwrap_or(rest).to_owned()
+        match rest.strip_prefix(' ') {
+            Some(unspaced) if prompt.ends_with(' ') => unspaced.to_owned(),
+            _ => rest.to_owned(),
+        }
     }
 
     /// The space that `text` ends with, for a vocabulary of characters. Tokenizing drops it, as it does at the end of a
@@ -200,7 +216,7 @@ fn needs_space(before: &str, after: &str) -> bool {
 }
 
 impl SubwordIds {
-    /// As [`Vocabulary::encode_text`], for one line. `cut` is only working memory.
+    /// Does what [`Vocabulary::encode_text`] does, for one line. `cut` is only working memory.
     fn encode(
         &self,
         line: &str,

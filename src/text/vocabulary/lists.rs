@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use super::{MAX_WORDS, Vocabulary};
 use crate::error::{Error, Result};
-use crate::text::{LineReader, MARKERS, WordTable};
+use crate::text::lines::LineReader;
+use crate::text::tokenizer::MARKERS;
+use crate::text::word_table::WordTable;
 
 /// Gives a word a second id, which is then the one that text gets.
 const OVERWRITE: &str = "#fairseq:overwrite";

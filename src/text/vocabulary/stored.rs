@@ -12,7 +12,8 @@ use super::{MAX_WORDS, Vocabulary};
 use crate::error::{Error, Result, ensure};
 use crate::stored::read_json;
 use crate::text::subwords::{Definition, Subwords};
-use crate::text::{MARKERS, Tokenizer, Unit, WordTable};
+use crate::text::tokenizer::{MARKERS, Tokenizer, Unit};
+use crate::text::word_table::WordTable;
 
 const VERSION: u32 = 2;
 
@@ -52,13 +53,16 @@ impl Vocabulary {
             let (table, counts) = read_list(&list)?;
             Vocabulary::new(table, counts, tokenizer)
         };
-        if let Some(asked) = tokenizer.filter(|&asked| asked != vocabulary.tokenizer) {
+        if let Some(asked) = tokenizer
+            && asked != vocabulary.tokenizer
+        {
             return Err(Error::file(from, format!("its tokenizer is ({}), not ({asked})", vocabulary.tokenizer)));
         }
         Ok(vocabulary)
     }
 
-    /// As [`Vocabulary::open`], for a list of the pieces of the `tokenizer.json` or SentencePiece model in `tokenizer`.
+    /// Does what [`Vocabulary::open`] does, for a list of the pieces of the `tokenizer.json` or SentencePiece model in
+    /// `tokenizer`.
     pub fn open_subwords(from: impl AsRef<Path>, tokenizer: impl AsRef<Path>, lowercase: bool) -> Result<Vocabulary> {
         let subwords = Subwords::open(tokenizer.as_ref())?;
         let list = Vocabulary::open(&from, None)?;
