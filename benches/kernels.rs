@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use criterion::measurement::{Measurement, ValueFormatter};
 use criterion::{Criterion, SamplingMode, Throughput};
-use gcnn::paper_kernels::{Amount, benchmarks};
+use gcnn::bench::kernel::paper::{Amount, benchmarks};
 
 /// Seconds as the backend measures them, with throughput in the units that kernels are compared in.
 struct KernelSeconds;

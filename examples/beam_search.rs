@@ -45,7 +45,8 @@ fn finish_sentence(folder: &str, prompt: &str) -> gcnn::Result<()> {
 
 /// Returns the best continuations of `start` that end with `</s>` or reach the length limit, best first.
 fn search(model: &Model, start: State) -> gcnn::Result<Vec<Hypothesis>> {
-    let (mut beam, mut states) = (vec![Hypothesis::default()], vec![start]);
+    let mut beam = vec![Hypothesis::default()];
+    let mut states = vec![start];
     let mut finished = Vec::new();
     while !beam.is_empty() {
         let mut candidates = Vec::new();
@@ -57,7 +58,8 @@ fn search(model: &Model, start: State) -> gcnn::Result<Vec<Hypothesis>> {
         candidates.sort_by(|a, b| b.2.total_cmp(&a.2));
         candidates.truncate(BEAM - finished.len());
 
-        let (mut survivors, mut steps) = (Vec::new(), Vec::new());
+        let mut survivors = Vec::new();
+        let mut steps = Vec::new();
         for (parent, word, logprob) in candidates {
             let hypothesis = Hypothesis { words: [&beam[parent].words[..], &[word]].concat(), logprob };
             if word == Vocabulary::EOS || hypothesis.words.len() == MAX_WORDS {
@@ -68,7 +70,8 @@ fn search(model: &Model, start: State) -> gcnn::Result<Vec<Hypothesis>> {
             }
         }
         // One batch forks, reorders and advances the whole beam.
-        (beam, states) = (survivors, model.advance(steps)?);
+        beam = survivors;
+        states = model.advance(steps)?;
     }
     finished.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
     Ok(finished)

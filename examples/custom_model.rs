@@ -41,10 +41,10 @@ fn batch(random: &mut u64) -> Result<Batch> {
 
 fn main() -> Result<()> {
     let mut engine = Engine::new(network()?, &Options::default())?;
-    engine.initialize(1, 0.0)?;
     println!("{} parameters", engine.network().parameter_count());
 
-    let (mut step, mut random) = (Step::default(), 1);
+    let mut step = Step::default();
+    let mut random = 1;
     step.momentum = 0.9;
     for count in 1..=1500 {
         let report = engine.step(&batch(&mut random)?, &step)?;

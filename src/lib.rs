@@ -1,10 +1,13 @@
 //! Gated convolutional language models on hand-written CUDA and CPU kernels.
 //!
-//! - [`Model`] loads a trained model, and scores, generates and keeps [`State`]s for decoders.
-//! - [`data`] prepares text, and [`train`] trains a model on it.
+//! - [`train::Job`] takes a text to a saved model, as `gcnn train` does.
+//! - [`Model`] loads a trained model, and scores, evaluates, generates and keeps [`State`]s for decoders.
+//! - [`data`] prepares text, and [`import_fairseq`] reads another program's model.
 //! - [`Tape`] records a model of your own, which an [`Engine`] scores and trains.
+//! - [`bench`](mod@bench) and [`doctor`] measure and check a device.
 //!
-//! [`Options`] says where they compute: on the first GPU if there is one, and otherwise on the CPU.
+//! [`Options`] says where they compute: on the first GPU if there is one, and otherwise on the CPU. The library never
+//! prints. The `gcnn` command is a client of it, behind the default feature `cli`.
 //!
 //! ```
 #![doc = include_str!("infer/example_model.rs.in")]
@@ -18,15 +21,12 @@
 
 mod atomic;
 mod backend;
-mod bench;
-#[doc(hidden)]
-pub mod cli;
+pub mod bench;
 pub mod data;
-mod doctor;
+pub mod doctor;
 mod error;
 mod infer;
 mod model;
-#[doc(hidden)]
 pub mod plot;
 mod random;
 mod ranks;
@@ -36,11 +36,13 @@ mod tensor;
 mod text;
 pub mod train;
 
-pub use backend::{Device, Engine, Kernels, Options, Precision, Step, StepReport};
-#[doc(hidden)]
-pub use bench::kernel::paper as paper_kernels;
-pub use error::{Error, Result};
-pub use infer::{Evaluation, Generated, Line, Oov, Sampling, Score, Scoring, State};
-pub use model::{Config, Layer, Layers, Model, import_fairseq};
+pub use backend::tuning::{Build, TuningInfo};
+pub use backend::{Device, DeviceInfo, Engine, Kernels, Options, Precision, Step, StepReport};
+pub use error::{Conflict, Error, Occupant, Remedy, Result};
+pub use infer::{
+    Evaluation, Generated, Generator, Label, Line, Oov, Sampling, Score, ScoredText, Scoring, State, TextScores,
+    TextToEvaluate, TextToScore,
+};
+pub use model::{Config, Description, Layer, Layers, Model, Preset, ShapeChanges, import_fairseq};
 pub use tape::{Gate, Network, Tape};
 pub use tensor::{Array, Tensor};

@@ -1,4 +1,4 @@
-//! Line charts as SVG, for runs, benchmarks and the examples. Not a stable interface.
+//! Line charts as SVG, for runs, benchmarks and the examples.
 
 use std::ops::Range;
 use std::path::Path;
@@ -27,21 +27,32 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 0, 0),
 ];
 
+/// Curves on two axes, with a legend below them.
 pub struct Chart {
+    /// The text above the plot.
     pub title: String,
+    /// The horizontal axis.
     pub x: Axis,
+    /// The vertical axis.
     pub y: Axis,
-    pub lines: Vec<Line>,
+    /// The curves, each with a colour of its own.
+    pub curves: Vec<Curve>,
 }
 
+/// An axis, whose range follows from the points.
 #[derive(Clone, Copy)]
 pub struct Axis {
+    /// The text along it.
     pub label: &'static str,
+    /// Whether equal ratios take equal lengths.
     pub logarithmic: bool,
 }
 
-pub struct Line {
+/// A line through some points.
+pub struct Curve {
+    /// Its name in the legend.
     pub label: String,
+    /// The points, as x and y.
     pub points: Vec<(f64, f64)>,
     /// Whether each point gets a dot. A single point always does.
     pub dotted: bool,
@@ -50,20 +61,20 @@ pub struct Line {
 impl Chart {
     /// Points that an axis cannot show are left out.
     pub fn save(mut self, path: &Path) -> Result<()> {
-        for line in &mut self.lines {
+        for line in &mut self.curves {
             line.points.retain(|&(x, y)| self.x.shows(x) && self.y.shows(y));
         }
-        self.lines.retain(|line| !line.points.is_empty());
+        self.curves.retain(|line| !line.points.is_empty());
         let mut svg = String::new();
         self.draw(&mut svg).map_err(|cause| Error::file(path, cause))?;
         atomic::replace(path, |out| out.write_all(svg.as_bytes()))
     }
 
     fn draw(&self, svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {
-        let points = || self.lines.iter().flat_map(|line| &line.points);
+        let points = || self.curves.iter().flat_map(|line| &line.points);
         let x = Scale::around(self.x, points().map(|point| point.0));
         let y = Scale::around(self.y, points().map(|point| point.1));
-        let legend_rows = self.lines.len().div_ceil(self.legend_columns()) as u32;
+        let legend_rows = self.curves.len().div_ceil(self.legend_columns()) as u32;
         let area =
             SVGBackend::with_string(svg, (WIDTH, PLOT_HEIGHT + (legend_rows + 1) * LEGEND_ROW)).into_drawing_area();
         area.fill(&WHITE)?;
@@ -85,7 +96,7 @@ impl Chart {
             .bold_line_style(BLACK.mix(0.12))
             .max_light_lines(0)
             .draw()?;
-        for (index, line) in self.lines.iter().enumerate() {
+        for (index, line) in self.curves.iter().enumerate() {
             let pen = colour(index).stroke_width(2);
             let dot = if line.dotted || line.points.len() == 1 { 3 } else { 0 };
             chart.draw_series(LineSeries::new(line.points.iter().copied(), pen.filled()).point_size(dot))?;
@@ -101,7 +112,7 @@ impl Chart {
     fn legend_columns(&self) -> usize {
         const CHARACTER_WIDTH: usize = 8;
         const SAMPLE_AND_GAP: usize = 48;
-        let longest = self.lines.iter().map(|line| line.label.chars().count()).max().unwrap_or(0);
+        let longest = self.curves.iter().map(|line| line.label.chars().count()).max().unwrap_or(0);
         ((WIDTH - LEGEND_MARGIN) as usize / (longest * CHARACTER_WIDTH + SAMPLE_AND_GAP)).max(1)
     }
 
@@ -200,7 +211,7 @@ mod tests {
             title: label.into(),
             x: Axis { label: "x", logarithmic: false },
             y: Axis { label: "y", logarithmic: true },
-            lines: vec![Line { label: label.into(), points: points.to_vec(), dotted: true }],
+            curves: vec![Curve { label: label.into(), points: points.to_vec(), dotted: true }],
         };
         chart.save(&path).unwrap();
         std::fs::read_to_string(path).unwrap()
@@ -216,9 +227,9 @@ mod tests {
     #[test]
     fn many_lines_have_their_own_colours_and_their_own_places_in_the_legend() {
         let line =
-            |index| Line { label: format!("lstm-2048 in PyTorch, batch {index}"), points: vec![], dotted: false };
+            |index| Curve { label: format!("lstm-2048 in PyTorch, batch {index}"), points: vec![], dotted: false };
         let axis = Axis { label: "", logarithmic: false };
-        let chart = Chart { title: String::new(), x: axis, y: axis, lines: (0..32).map(line).collect() };
+        let chart = Chart { title: String::new(), x: axis, y: axis, curves: (0..32).map(line).collect() };
         let colours: HashSet<_> = (0..32).map(|index| colour(index).rgb()).collect();
         let places: HashSet<_> = (0..32).map(|index| chart.legend_place(index)).collect();
         assert_eq!((colours.len(), places.len()), (32, 32));

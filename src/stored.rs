@@ -1,9 +1,9 @@
 //! Reads the JSON files whose `version` says how the rest is to be understood.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::error::{Error, Result};
 
@@ -29,4 +29,13 @@ pub(crate) fn check_version(path: &Path, found: u32, known: u32) -> Result<()> {
         return Err(Error::file(path, format!("has format version {found}, and this gcnn reads {known}")));
     }
     Ok(())
+}
+
+/// Serialises a path even if it is not Unicode, which must not keep a run from being saved.
+pub(crate) fn lossy_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    path.to_string_lossy().serialize(serializer)
+}
+
+pub(crate) fn lossy_optional_path<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(Path::to_string_lossy).serialize(serializer)
 }

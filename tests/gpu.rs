@@ -17,7 +17,8 @@ const DEVICE: Device = Device::Cuda(0);
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let open = |kernels| Platform::open(DEVICE, kernels).map_err(|error| format!("no usable GPU: {error}"));
-    let (portable, mut hopper) = (open(Kernels::Portable), open(Kernels::Auto));
+    let portable = open(Kernels::Portable);
+    let mut hopper = open(Kernels::Auto);
     if let (Ok(portable), Ok(hopper)) = (&portable, &mut hopper) {
         hopper.variants.retain(|variant| portable.variants.iter().all(|other| other.0.variant != variant.0.variant));
     }

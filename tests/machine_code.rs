@@ -22,7 +22,8 @@ fn is_for_few_tokens(kernel: &str) -> bool {
 
 /// What in ptxas's report costs speed, each with the kernel that it is about.
 fn complaints(report: &str) -> Vec<String> {
-    let (mut kernel, mut found) = ("", Vec::new());
+    let mut kernel = "";
+    let mut found = Vec::new();
     for line in report.lines().map(str::trim) {
         kernel = line.split_once("Compiling entry function ").map_or(kernel, |(_, name)| name);
         let uses_stack =
@@ -78,7 +79,8 @@ fn nothing_spills_and_no_wgmma_is_serialised() {
 #[test]
 #[ignore = "needs cuobjdump"]
 fn each_main_loop_has_its_instructions() {
-    let (mut portable, mut hopper) = (0, 0);
+    let mut portable = 0;
+    let mut hopper = 0;
     for (fatbin, architecture) in built("fatbin").iter().flat_map(|fatbin| [(fatbin, "sm_80"), (fatbin, "sm_90a")]) {
         for (name, sass) in disassemble(fatbin, architecture) {
             let expect = |wanted: &[&str]| {

@@ -58,7 +58,8 @@ fn main() -> ExitCode {
         let x = tape.embed("embedding", 4).unwrap();
         gcnn::Engine::new(tape.softmax("output", x).unwrap(), &options).err().map(|error| error.to_string())
     };
-    let (first, second) = (missing(0), missing(1));
+    let first = missing(0);
+    let second = missing(1);
     let has_torchrun =
         env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|path| path.join("torchrun").exists());
     let is_required = env::var("GCNN_REQUIRE_CUDA").is_ok_and(|value| value == "1");
@@ -152,7 +153,8 @@ fn assert_two_equal_ranks(outcome: Outcome) -> Value {
 fn accumulated_passes_follow_one_pass() {
     // A bottleneck block with a tail that is not narrow, and lanes that do not divide evenly.
     for (shape, passes) in [("--layers [(16,1,0),(16,3,0),(576,1,3)] --window 48", 2), (GCNN, 5), (LSTM, 4)] {
-        let (scratch, flags) = (corpus(), format!("{shape} --steps 3"));
+        let scratch = corpus();
+        let flags = format!("{shape} --steps 3");
         train(&scratch, "parts", &format!("{flags} --device cuda --accumulate {passes}")).succeeded();
         assert_follows_one_rank(&scratch, "parts", &flags);
     }
@@ -172,14 +174,15 @@ fn what_cannot_fit_is_refused() {
 
 fn missing_gpus_and_nccl_are_named() {
     let scratch = corpus();
-    train(&scratch, "run", "--gpus 999").refused("--gpus is 999, but the driver shows only");
+    train(&scratch, "run", "--gpus 999").refused("that the driver shows, not 999");
     let child = command(&scratch, "run", "--gpus 2").env("GCNN_NCCL", scratch.path("absent.so")).spawn().unwrap();
     finish(child).refused("absent.so cannot be loaded").refused("the copy that PyTorch installs");
     assert!(!scratch.path("run").exists());
 }
 
 fn torchrun_follows_one_rank() {
-    let (scratch, flags) = (corpus(), format!("{GCNN} --steps 12 --valid-every 4"));
+    let scratch = corpus();
+    let flags = format!("{GCNN} --steps 12 --valid-every 4");
     let gcnn = command(&scratch, "run", &flags);
     let mut torchrun = Command::new("torchrun");
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
@@ -190,7 +193,8 @@ fn torchrun_follows_one_rank() {
 }
 
 fn srun_with_one_visible_gpu_each() {
-    let (scratch, flags) = (corpus(), format!("{GCNN} --mode sentence --steps 4"));
+    let scratch = corpus();
+    let flags = format!("{GCNN} --mode sentence --steps 4");
     let [second, first] =
         [1, 0].map(|rank| srun(&scratch, "run", &format!("{flags} --accumulate 2"), rank)).map(finish);
     assert_eq!(second.succeeded().stdout, "");
@@ -208,7 +212,8 @@ fn ranks_that_see_one_gpu_get_advice() {
 
 fn a_rank_without_tokens_takes_part() {
     // One lane, and one line to validate on.
-    let (scratch, flags) = (corpus(), "--lstm 32 --window 48 --steps 2");
+    let scratch = corpus();
+    let flags = "--lstm 32 --window 48 --steps 2";
     scratch.write("text/valid.txt", "w1 w4 w9\n");
     assert_two_equal_ranks(train(&scratch, "run", &format!("{flags} --gpus 2")));
     assert_follows_one_rank(&scratch, "run", flags);
@@ -216,13 +221,15 @@ fn a_rank_without_tokens_takes_part() {
 
 /// The softmax writes the table's gradient first and the lookup last, so it belongs in the last bucket.
 fn a_tied_embedding_is_summed_once() {
-    let (scratch, flags) = (corpus(), format!("{GCNN} --tied --steps 3"));
+    let scratch = corpus();
+    let flags = format!("{GCNN} --tied --steps 3");
     assert_two_equal_ranks(train(&scratch, "run", &format!("{flags} --gpus 2 --accumulate 2")));
     assert_follows_one_rank(&scratch, "run", &flags);
 }
 
 fn lanes_resume_on_any_number_of_gpus() {
-    let (scratch, flags) = (corpus(), format!("{LSTM} --valid-every 2"));
+    let scratch = corpus();
+    let flags = format!("{LSTM} --valid-every 2");
     for (steps, gpus) in [(2, 2), (4, 1), (6, 2)] {
         let record = train(&scratch, "run", &format!("{flags} --steps {steps} --gpus {gpus} --resume")).record();
         assert_eq!(record["resumed_from"].as_u64().unwrap_or(0), steps - 2);
@@ -273,9 +280,10 @@ fn ranks_with_other_flags_are_refused() {
 }
 
 fn ranks_skip_steps_together() {
-    // One line has a word whose vector is not finite, so one pass of one rank meets it in each epoch.
+    // One line has a word whose vector is not finite, so one pass of one rank meets it in each epoch. It is not in
+    // the first batch, by which the weights are judged.
     let scratch = Scratch::new();
-    scratch.write("text/train.txt", "a bad a a a a a\n".to_owned() + &"a b a b a b a\n".repeat(11));
+    scratch.write("text/train.txt", "a bad a a a a a\n".to_owned() + &"a b a b a b a\n".repeat(383));
     scratch.run(&format!("train text --out start {GCNN} --embed 8 --cutoffs none --steps 1")).succeeded();
     let mut options = gcnn::Options::default();
     options.device = gcnn::Device::Cpu;
@@ -287,7 +295,7 @@ fn ranks_skip_steps_together() {
     model.engine().set_parameter("decoder.embed_tokens.weight", &table).unwrap();
     model.save(scratch.path("broken")).unwrap();
 
-    let flags = "--init broken --mode sentence --batch-tokens 48 --epochs 2 --gpus 2 --accumulate 2 --json";
+    let flags = "--init broken --mode sentence --batch-tokens 1024 --epochs 2 --gpus 2 --accumulate 2 --json";
     let record = assert_two_equal_ranks(finish(on_gpus(&scratch, &format!("train text {flags}")).spawn().unwrap()));
-    assert_eq!([&record["steps"], &record["skipped_steps"]], [4, 2]);
+    assert_eq!([&record["steps"], &record["skipped_steps"]], [6, 2]);
 }

@@ -90,7 +90,8 @@ impl<'a> Lab<'a> {
     }
 
     pub fn device_of(&self, model: &mut Model) -> DeviceUsed {
-        let (name, precision) = (model.engine().device_name().to_owned(), model.engine().precision());
+        let name = model.engine().device_name().to_owned();
+        let precision = model.engine().precision();
         DeviceUsed { name, precision: format!("{precision:?}").to_lowercase(), threads: self.options.threads }
     }
 
@@ -113,7 +114,8 @@ impl<'a> Lab<'a> {
     }
 
     fn train(&self, variant: &Variant, lr: f32, seed: u64) -> Result<Outcome> {
-        let (folder, recipe) = (self.folder(variant, lr, seed), variant.recipe(self.settings, lr, seed));
+        let folder = self.folder(variant, lr, seed);
+        let recipe = variant.recipe(self.settings, lr, seed);
         let mut model = Model::new(self.config(variant)?, self.dataset.vocabulary().clone(), &self.options)?;
         model.engine().initialize(seed, recipe.dropout)?;
         let mut is_hopeless = false;
@@ -122,7 +124,7 @@ impl<'a> Lab<'a> {
             if is_hopeless || (self.must_stop)() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         let (summary, curve) = match summary {
-            Err(Error::Invalid(message)) if message.starts_with("training has diverged") => (None, curve(&folder)?),
+            Err(Error::Diverged { .. }) => (None, curve(&folder)?),
             summary => (Some(summary?), curve(&folder)?),
         };
         // From the curve, since an earlier process may have been killed between that validation and the outcome.
@@ -130,7 +132,8 @@ impl<'a> Lab<'a> {
         if summary.is_some_and(|summary| summary.ending == Ending::Interrupted) {
             return Err("interrupted; the same command goes on from here".into());
         }
-        let (valid_perplexity, device) = (summary.and_then(|s| s.valid_perplexity), self.device_of(&mut model));
+        let valid_perplexity = summary.and_then(|s| s.valid_perplexity);
+        let device = self.device_of(&mut model);
         drop(model);
         let mut test_perplexity = None;
         if let (Some(_), Some(test)) = (valid_perplexity, self.dataset.split(SplitName::Test)) {

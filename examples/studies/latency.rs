@@ -34,7 +34,8 @@ pub struct Timing {
 }
 
 pub fn measure(label: String, device: DeviceUsed, model: &mut Model, repeats: usize) -> Result<Latency> {
-    let (vocab_size, mut scoring) = (model.vocabulary().len(), Vec::new());
+    let vocab_size = model.vocabulary().len();
+    let mut scoring = Vec::new();
     for (sequences, length) in SIZES {
         let mut batch = Batch::new();
         for ids in words(vocab_size, sequences * (length + 1)).chunks(length + 1) {
@@ -43,7 +44,8 @@ pub fn measure(label: String, device: DeviceUsed, model: &mut Model, repeats: us
         let seconds = median_seconds(repeats, || model.engine().score(&batch).map(|scores| drop(black_box(scores))))?;
         scoring.push(Timing { sequences, length, seconds });
     }
-    let (words, mut state) = (words(vocab_size, GENERATED_TOKENS), model.start()?);
+    let words = words(vocab_size, GENERATED_TOKENS);
+    let mut state = model.start()?;
     let generating = median_seconds(repeats, || {
         for &word in &words {
             state = model.advance([(&state, word)])?.remove(0);

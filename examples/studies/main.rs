@@ -60,7 +60,9 @@ struct Args {
 /// `must_stop` is asked after each step of training.
 fn run(args: &Args, must_stop: &dyn Fn() -> bool) -> Result<()> {
     let mut options = Options::default();
-    (options.device, options.precision, options.threads) = (args.device, args.precision, args.threads.map(usize::from));
+    options.device = args.device;
+    options.precision = args.precision;
+    options.threads = args.threads.map(usize::from);
     let lab = Lab::open(&args.data, &args.out, &args.settings, options, must_stop)?;
     // A model that cannot be built is refused now, and not hours from now.
     for study in &args.studies {
@@ -75,7 +77,8 @@ fn run(args: &Args, must_stop: &dyn Fn() -> bool) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let (args, signalled) = (Args::parse(), Arc::new(AtomicBool::new(false)));
+    let args = Args::parse();
+    let signalled = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, signalled.clone()).expect("these can be caught");
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gcnn::Config;
 use gcnn::data::Mode;
-use gcnn::plot::{Axis, Chart, Line};
+use gcnn::plot::{Axis, Chart, Curve};
 use serde::Serialize;
 
 use crate::lab::{DeviceUsed, Outcome};
@@ -106,57 +106,60 @@ impl Report<'_> {
             let times = model.scoring.iter().map(|timing| timing.seconds).chain([model.seconds_per_generated_token]);
             [model.label.clone()].into_iter().chain(times.map(|seconds| format!("{:.3}", 1e3 * seconds))).collect()
         });
-        let (repeats, device, table) = (first.repeats, devices([&first.device]), table(&heads, rows));
+        let repeats = first.repeats;
+        let device = devices([&first.device]);
+        let table = table(&heads, rows);
         format!("Milliseconds to score sequences × tokens: the median of {repeats}, on {device}.\n\n{table}")
     }
 
     fn curves(&self, title: &str) -> Chart {
-        let lines = self.rows.iter().filter_map(|row| {
+        let curves = self.rows.iter().filter_map(|row| {
             let runs: Vec<&Outcome> = row.runs.iter().filter(|run| run.valid_perplexity.is_some()).collect();
             let points = runs.first()?.curve.iter().map(|point| {
                 let same_step = runs.iter().flat_map(|run| &run.curve).filter(|other| other.step == point.step);
                 (point.step as f64, mean(&Vec::from_iter(same_step.map(|other| other.valid_perplexity))))
             });
-            Some(Line { label: row.label.clone(), points: points.collect(), dotted: true })
+            Some(Curve { label: row.label.clone(), points: points.collect(), dotted: true })
         });
         Chart {
             title: format!("{title}: the mean over seeds"),
             x: Axis { label: "updates", logarithmic: false },
             y: Axis { logarithmic: true, ..PERPLEXITY },
-            lines: lines.collect(),
+            curves: curves.collect(),
         }
     }
 
     fn contexts(&self) -> Chart {
-        let lines = self.rows.chunk_by(|a, b| a.mode == b.mode).map(|rows| {
+        let curves = self.rows.chunk_by(|a, b| a.mode == b.mode).map(|rows| {
             let mut rows = Vec::from_iter(rows);
             rows.sort_by_key(|row| row.context);
             let points = rows.iter().flat_map(|row| {
                 // From the mean by way of each seed back to the mean, which draws the range as a bar.
-                let (x, seeds) = (row.context.unwrap_or(0) as f64, row.values(|run| run.valid_perplexity));
+                let x = row.context.unwrap_or(0) as f64;
+                let seeds = row.values(|run| run.valid_perplexity);
                 [vec![mean(&seeds)], seeds.clone(), vec![mean(&seeds)]].concat().into_iter().map(move |y| (x, y))
             });
-            Line { label: rows[0].label.clone(), points: points.collect(), dotted: true }
+            Curve { label: rows[0].label.clone(), points: points.collect(), dotted: true }
         });
         Chart {
             title: "Context at equal parameter counts: the mean, and each seed".into(),
             x: Axis { label: "context (tokens)", logarithmic: true },
             y: PERPLEXITY,
-            lines: lines.collect(),
+            curves: curves.collect(),
         }
     }
 
     fn speeds(&self) -> Chart {
-        let lines = self.latency.iter().map(|model| {
+        let curves = self.latency.iter().map(|model| {
             let alone = model.scoring.iter().filter(|timing| timing.sequences == 1);
             let points = alone.map(|timing| (timing.length as f64, 1e3 * timing.seconds)).collect();
-            Line { label: model.label.clone(), points, dotted: true }
+            Curve { label: model.label.clone(), points, dotted: true }
         });
         Chart {
             title: format!("Scoring one sequence on {}", devices([&self.latency[0].device])),
             x: Axis { label: "tokens", logarithmic: true },
             y: Axis { label: "milliseconds", logarithmic: true },
-            lines: lines.collect(),
+            curves: curves.collect(),
         }
     }
 }

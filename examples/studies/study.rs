@@ -91,7 +91,8 @@ impl Study {
     }
 
     pub fn run<'a>(self, lab: &Lab<'a>, scope: &Scope) -> Result<Report<'a>> {
-        let (mut rows, mut winners) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut winners = Vec::new();
         for (label, variant) in self.variants(lab.settings, scope) {
             let tried = match self {
                 Study::Gates | Study::Training => tune(lab, &[variant])?,
@@ -101,12 +102,15 @@ impl Study {
                 }
             };
             let best = tried.iter().min_by(|a, b| a.badness().total_cmp(&b.badness())).ok_or("no rate was tried")?;
-            let (lr, variant) = (best.lr, Variant { momentum: best.momentum, ..variant });
+            let lr = best.lr;
+            let variant = Variant { momentum: best.momentum, ..variant };
             let seeds = (FIRST_SEED..).take(scope.seeds).map(|seed| lab.outcome(&variant, lr, seed));
-            let (runs, shape) = (seeds.collect::<Result<Vec<_>>>()?, lab.config(&variant)?);
+            let runs = seeds.collect::<Result<Vec<_>>>()?;
+            let shape = lab.config(&variant)?;
             winners.extend(runs[0].valid_perplexity.map(|_| (label.clone(), variant, lr)));
             let network = shape.network(lab.vocab_size())?;
-            let (parameters, context) = (network.parameter_count(), network.context());
+            let parameters = network.parameter_count();
+            let context = network.context();
             rows.push(Row { label, mode: variant.mode, shape, parameters, context, tried, runs });
         }
         let mut latency = Vec::new();

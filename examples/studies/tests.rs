@@ -24,7 +24,8 @@ fn scratch(stride: usize) -> TempDir {
         path
     };
     let mut text = PrepareOptions::new([write("train.txt", 60)]);
-    (text.valid, text.test) = (Some(write("valid.txt", 9)), Some(write("test.txt", 5)));
+    text.valid = Some(write("valid.txt", 9));
+    text.test = Some(write("test.txt", 5));
     Dataset::prepare(&text, scratch.path().join("data"), |_| {}).unwrap();
     scratch
 }
@@ -56,13 +57,16 @@ fn every_study_reports_the_perplexity_of_its_best_rate() {
     toy(scratch.path(), &out, "gates context training lstm", usize::MAX).unwrap();
     for (study, count) in [("gates", 6), ("context", 4), ("training", 4), ("lstm", 2)] {
         let read = |kind| fs::read_to_string(out.join(format!("{study}.{kind}"))).unwrap();
-        let (rows, markdown, plot) = (rows(&out, study), read("md"), read("svg"));
+        let rows = rows(&out, study);
+        let markdown = read("md");
+        let plot = read("svg");
         assert_eq!(rows.len(), count);
         for row in rows {
             let perplexities = |key: &str| {
                 Vec::from_iter(row[key].as_array().unwrap().iter().filter_map(|run| run["valid_perplexity"].as_f64()))
             };
-            let (label, seeds) = (row["label"].as_str().unwrap(), perplexities("runs"));
+            let label = row["label"].as_str().unwrap();
+            let seeds = perplexities("runs");
             assert_ne!(seeds[0], seeds[1]);
             assert!(markdown.contains(&format!("| {:.1} (", seeds[0].midpoint(seeds[1]))) && plot.contains(label));
             assert!(study == "context" || perplexities("tried").iter().all(|&tried| seeds[0] <= tried), "{label}");
@@ -72,9 +76,12 @@ fn every_study_reports_the_perplexity_of_its_best_rate() {
 
     let run = &rows(&out, "context")[2]["runs"][1];
     let folder = out.join(format!("runs/glu-context3-stream-momentum0.9/lr{}-seed2", run["lr"].as_f64().unwrap()));
-    let (mut options, mut scoring) = (Options::default(), Scoring::default());
-    (options.device, scoring.mode) = (Device::Cpu, Mode::Stream);
-    let (model, data) = (Model::load(folder, &options).unwrap(), Dataset::open(scratch.path().join("data")).unwrap());
+    let mut options = Options::default();
+    let mut scoring = Scoring::default();
+    options.device = Device::Cpu;
+    scoring.mode = Mode::Stream;
+    let model = Model::load(folder, &options).unwrap();
+    let data = Dataset::open(scratch.path().join("data")).unwrap();
     for (split, key) in [(SplitName::Valid, "valid_perplexity"), (SplitName::Test, "test_perplexity")] {
         let measured = model.evaluate(data.split(split).unwrap(), &scoring).unwrap().perplexity;
         assert!((run[key].as_f64().unwrap() / measured - 1.0).abs() < 1e-4, "{key}");
@@ -95,8 +102,10 @@ fn an_interrupted_study_goes_on_to_the_same_results_and_repeats_nothing() {
 
 #[test]
 fn a_folder_of_other_data_or_settings_is_refused() {
-    let (scratch, other) = (scratch(1), scratch(2));
-    let (data, out) = (scratch.path(), scratch.path().join("out"));
+    let other = scratch(2);
+    let scratch = scratch(1);
+    let data = scratch.path();
+    let out = scratch.path().join("out");
     // Settings that trained nothing bind nothing.
     assert_eq!(toy(data, &out, "context --contexts 40 --steps 5", 0).unwrap_err(), "a context of 40 needs --blocks 2");
     assert!(toy(data, &out, "gates", 3).unwrap_err().starts_with("interrupted"));
@@ -130,7 +139,9 @@ fn variants_have_the_base_models_size_and_their_own_context() {
             assert!((count(variant) / count(settings.base(variant.mode)) - 1.0).abs() < 0.02, "{label}");
             assert!(!network(&variant).parameters().iter().any(|(name, _)| name.contains("projections")), "{label}");
         }
-        let (width, taps, blocks) = (settings.width, settings.taps, settings.blocks);
+        let width = settings.width;
+        let taps = settings.taps;
+        let blocks = settings.blocks;
         let layers = format!("[({width},1)]+[({width},{taps},0),({width},{taps},2)]*{blocks}");
         assert_eq!(settings.base(Mode::Stream).config(&settings, 10_000).unwrap().layers, layers.parse().unwrap());
         let variants = Study::Context.variants(&settings, &scope);

@@ -124,7 +124,8 @@ impl Variant {
         let wanted = count(&settings.base(self.mode), settings.width)?;
         // An LSTM feeds the softmax, whose tails are each a quarter as wide as the one before.
         let tails = self.shape(settings, vocab_size, settings.width)?.cutoffs.len();
-        let (mut low, mut high) = (if self.body == Body::Lstm { 4usize.pow(tails as u32) } else { 1 }, MAX_WIDTH);
+        let mut low = if self.body == Body::Lstm { 4usize.pow(tails as u32) } else { 1 };
+        let mut high = MAX_WIDTH;
         while high - low > 1 {
             let middle = low.midpoint(high);
             if count(self, middle)? < wanted { low = middle } else { high = middle }
@@ -137,7 +138,8 @@ impl Variant {
 
     fn shape(&self, settings: &Settings, vocab_size: usize, free_width: usize) -> Result<Config> {
         let mut config = Config::preset("small")?;
-        (config.embed, config.cutoffs) = (settings.embed, settings.cutoffs.clone());
+        config.embed = settings.embed;
+        config.cutoffs = settings.cutoffs.clone();
         // The embedding is mapped to the first layer's width, so that must not be the free one.
         let first = Layer::new(settings.width, 1, 1);
         config.layers = Layers::Gcnn(vec![first]);
@@ -146,7 +148,8 @@ impl Variant {
         match self.body {
             Body::Lstm => config.layers = Layers::Lstm(vec![free_width]),
             Body::Gcnn { gate, context } => {
-                let (depth, reach) = (2 * settings.blocks, context - 1);
+                let depth = 2 * settings.blocks;
+                let reach = context - 1;
                 if reach > 15 * depth {
                     return Err(format!("a context of {context} needs --blocks {}", reach.div_ceil(30)).into());
                 }
@@ -154,7 +157,8 @@ impl Variant {
                     let taps = 1 + (reach * (index + 1)).div_ceil(depth) - (reach * index).div_ceil(depth);
                     if index % 2 == 0 { Layer::new(free_width, taps, 0) } else { Layer::new(settings.width, taps, 2) }
                 });
-                (config.layers, config.gate) = (Layers::Gcnn([first].into_iter().chain(layers).collect()), gate);
+                config.layers = Layers::Gcnn([first].into_iter().chain(layers).collect());
+                config.gate = gate;
             }
         }
         Ok(config)
@@ -162,11 +166,17 @@ impl Variant {
 
     pub fn recipe(&self, settings: &Settings, lr: f32, seed: u64) -> Recipe {
         let mut recipe = Recipe::default();
-        (recipe.mode, recipe.window, recipe.batch_tokens) = (self.mode, settings.window, settings.batch_tokens);
-        (recipe.epochs, recipe.steps) = (None, Some(settings.steps));
-        (recipe.lr, recipe.schedule, recipe.momentum) = (lr, Schedule::Cosine, self.momentum);
+        recipe.mode = self.mode;
+        recipe.window = settings.window;
+        recipe.batch_tokens = settings.batch_tokens;
+        recipe.epochs = None;
+        recipe.steps = Some(settings.steps);
+        recipe.lr = lr;
+        recipe.schedule = Schedule::Cosine;
+        recipe.momentum = self.momentum;
         recipe.clip = if self.clips { settings.clip } else { 0.0 };
-        (recipe.dropout, recipe.seed) = (settings.dropout, seed);
+        recipe.dropout = settings.dropout;
+        recipe.seed = seed;
         recipe.valid_every = Some(settings.steps.div_ceil(settings.validations as u64));
         recipe
     }

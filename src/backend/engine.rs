@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::profile::{KernelSamples, KernelTime, Pass, Selection};
 use super::tuning::{Card, Tuning, TuningInfo};
 use super::{Backend, Carried, DeviceInfo, Dropout, Learn, Options, PendingScores, Precision, Store, Update};
 use crate::data::{Batch, NO_TARGET};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, ensure_setting};
 use crate::random::derive;
 use crate::ranks::Team;
 use crate::tape::{Network, WeightsId};
@@ -49,7 +50,7 @@ pub struct StepReport {
 /// Where a pass stands among those that make one step.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Part {
-    /// Of the whole step, over all ranks.
+    /// The targets of the whole step, over all ranks.
     pub targets: usize,
     pub is_first: bool,
     pub is_last: bool,
@@ -70,7 +71,6 @@ impl Part {
 /// let x = tape.embed("embedding", 16)?;
 /// let h = tape.conv("layer", x, 16, 2, Gate::Glu)?;
 /// let mut engine = Engine::new(tape.softmax("output", h)?, &Options::default())?;
-/// engine.initialize(1, 0.0)?;
 ///
 /// let mut batch = Batch::new();
 /// batch.push(&[2, 5, 6], &[5, 6, 2])?;
@@ -83,7 +83,9 @@ pub struct Engine {
     network: Arc<Network>,
     backend: Box<dyn Backend>,
     info: DeviceInfo,
-    /// Updates submitted so far.
+    /// Stands for the parameters' present values on this device. No other engine ever has the same.
+    version: u64,
+    /// The updates submitted so far.
     pub(crate) steps: u64,
     /// For each pass that has not been collected, whether it is its step's last.
     uncollected: VecDeque<bool>,
@@ -97,25 +99,42 @@ impl Default for Step {
 
 impl Step {
     pub(crate) fn check(&self) -> Result<()> {
-        for (name, value) in [("learning rate", self.lr), ("clip", self.clip), ("weight decay", self.weight_decay)] {
-            ensure!(value.is_finite() && value >= 0.0, "the {name} must be 0 or more, not {value}");
+        let magnitudes = [
+            ("lr", "a learning rate", self.lr),
+            ("clip", "a norm", self.clip),
+            ("weight_decay", "a decay", self.weight_decay),
+        ];
+        for (name, kind, value) in magnitudes {
+            ensure_setting!(value.is_finite() && value >= 0.0, "training", name = value, "{kind} of 0 or more");
         }
         check_share("momentum", self.momentum)?;
         check_share("dropout", self.dropout)
     }
 }
 
-fn check_share(name: &str, value: f32) -> Result<()> {
-    ensure!((0.0..1.0).contains(&value), "the {name} must be at least 0 and below 1, not {value}");
+fn check_share(name: &'static str, value: f32) -> Result<()> {
+    ensure_setting!((0.0..1.0).contains(&value), "training", name = value, "at least 0 and below 1");
     Ok(())
 }
 
+fn new_version() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
 impl Engine {
-    /// Opens a device. The parameters are zero until [`Engine::initialize`] or [`Engine::set_parameter`].
+    /// Opens a device, and draws the parameters as [`Engine::initialize`] does with seed 1 and no dropout.
     pub fn new(network: Network, options: &Options) -> Result<Engine> {
+        let mut engine = Engine::blank(network, options)?;
+        engine.initialize(1, 0.0)?;
+        Ok(engine)
+    }
+
+    /// Opens a device with every parameter zero, for a caller that is about to set them all.
+    pub(crate) fn blank(network: Network, options: &Options) -> Result<Engine> {
         let network = Arc::new(network);
         let (backend, info) = super::open(&network, options)?;
-        Ok(Engine { network, backend, info, steps: 0, uncollected: VecDeque::new() })
+        Ok(Engine { network, backend, info, version: new_version(), steps: 0, uncollected: VecDeque::new() })
     }
 
     /// What the engine computes.
@@ -136,6 +155,7 @@ impl Engine {
     /// Draws all parameters afresh, scaled for training at this `dropout` rate. They are the same on every device.
     pub fn initialize(&mut self, seed: u64, dropout: f32) -> Result<()> {
         check_share("dropout", dropout)?;
+        self.version = new_version();
         for (id, weights) in self.network.weights.iter().enumerate() {
             let matrix = weights.initial_matrix(derive(seed, id as u64), dropout);
             for field in weights.fields() {
@@ -211,8 +231,18 @@ impl Engine {
         self.backend.variants()
     }
 
-    pub(crate) fn info(&self) -> &DeviceInfo {
+    /// What the engine runs on and, if that is the CPU for want of a GPU, why.
+    pub fn device(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    pub(crate) fn shared_network(&self) -> Arc<Network> {
+        self.network.clone()
+    }
+
+    /// Returns a number that changes whenever the parameters may have.
+    pub(crate) fn version(&self) -> u64 {
+        self.version
     }
 
     /// See [`Backend::card`].
@@ -232,14 +262,16 @@ impl Engine {
         Ok(())
     }
 
-    pub(crate) fn peak_bytes(&self) -> usize {
+    /// The most memory that parameters, plans and states have held at once, in bytes.
+    pub fn peak_bytes(&self) -> usize {
         self.backend.peak_bytes()
     }
 
     /// A parameter or its momentum, in its file's layout.
     pub(crate) fn read(&mut self, store: Store, name: &str) -> Result<Array> {
         let (id, field) = self.find(name)?;
-        let (weights, values) = (&self.network.weights[id], self.backend.read(store, id, field)?);
+        let weights = &self.network.weights[id];
+        let values = self.backend.read(store, id, field)?;
         Ok(Array { shape: weights.file_shape(field), values: weights.to_file_order(field, values) })
     }
 
@@ -251,6 +283,7 @@ impl Engine {
             shape == expected && values.len() == weights.len(field),
             "{name} has the shape {shape:?}, but the model needs {expected:?}"
         );
+        self.version = new_version();
         if weights.is_transposed_in_files(field) {
             self.backend.write_transposed(store, id, values, weights.outputs())
         } else {
@@ -313,6 +346,7 @@ impl Engine {
     ) -> Result<()> {
         assert!(states.is_empty() || states.len() == batch.segments.len());
         let learn = self.learn(batch, step, part)?;
+        self.version = new_version();
         self.backend.submit(batch, states, &learn)?;
         self.uncollected.push_back(part.is_last);
         self.steps += u64::from(part.is_last);
@@ -325,6 +359,14 @@ impl Engine {
             self.backend.collect()?;
         }
         self.backend.collect()
+    }
+
+    /// Waits for the passes of a step whose last pass was never submitted. They have changed no parameter.
+    pub(crate) fn abandon_step(&mut self) -> Result<()> {
+        while self.uncollected.pop_front().is_some() {
+            self.backend.collect()?;
+        }
+        Ok(())
     }
 
     /// [`Backend::profile`] of scoring, or of a training step.

@@ -14,12 +14,12 @@ pub(crate) mod tuning;
 use std::any::Any;
 use std::sync::Arc;
 
-pub(crate) use cpu::peak as cpu_peak;
+pub use cpu::{Peak, peak as cpu_peak};
 pub(crate) use dropout::Dropout;
 pub use engine::{Engine, Step, StepReport};
 pub(crate) use engine::{MAX_BATCH_ROWS, Part};
 pub use options::{Device, Kernels, Options, Precision};
-pub(crate) use pending::PendingScores;
+pub(crate) use pending::{PendingScores, are_finite};
 use profile::{KernelSamples, KernelTime, Selection};
 pub(crate) use room::Room;
 use serde::Serialize;
@@ -75,7 +75,8 @@ pub(crate) struct Update {
 
 /// What an engine runs on.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub(crate) struct DeviceInfo {
+#[non_exhaustive]
+pub struct DeviceInfo {
     /// `cpu` or `cuda:N`.
     pub device: String,
     /// The processor or card.
@@ -84,6 +85,7 @@ pub(crate) struct DeviceInfo {
     pub precision: &'static str,
     /// The instruction set or kernel family.
     pub kernels: &'static str,
+    /// The CPU's number of threads.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub threads: Option<usize>,
     /// The CUDA version that the driver supports.
@@ -92,6 +94,7 @@ pub(crate) struct DeviceInfo {
     /// Why `auto` did not take a GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fallback: Option<String>,
+    /// The table that picks the kernels, if there is one.
     #[serde(skip)]
     pub tuning: Option<TuningInfo>,
 }
@@ -228,8 +231,8 @@ fn open(network: &Arc<Network>, options: &Options) -> Result<(Box<dyn Backend>, 
     Ok((backend, info))
 }
 
-/// An engine with the smallest network, to learn what a device has or to refuse it before any long work.
-pub(crate) fn probe(options: &Options) -> Result<Engine> {
+/// Returns an engine with the smallest network, to learn what a device has or to refuse it before any long work.
+pub fn probe(options: &Options) -> Result<Engine> {
     let mut tape = Tape::new(1)?;
     let words = tape.embed("embedding", 1)?;
     Engine::new(tape.softmax("output", words)?, options)

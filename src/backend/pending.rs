@@ -24,3 +24,8 @@ impl PendingScores {
         self.0.get().expect("they have been waited for")
     }
 }
+
+/// This has no early exit, so that the compiler can take several scores at a time.
+pub(crate) fn are_finite(logprobs: &[f32]) -> bool {
+    logprobs.iter().fold(true, |finite, logprob| finite & logprob.is_finite())
+}

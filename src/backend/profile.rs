@@ -6,15 +6,19 @@ use serde::Serialize;
 
 use super::tuning::{Choice, LaunchKey};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, clap::ValueEnum)]
+/// The part of a step that a launch belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Pass {
+pub enum Pass {
+    /// A layer's output
     Forward,
     /// The gradient of a layer's input
     Dgrad,
     /// The gradient of a layer's parameters
     Wgrad,
-    #[value(skip)]
+    /// The change of the parameters
+    #[cfg_attr(feature = "cli", value(skip))]
     Update,
 }
 
@@ -31,25 +35,30 @@ impl fmt::Display for Pass {
 
 /// Work as the mathematics needs it, on true widths and tokens, and as the kernel does it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub(crate) struct Work {
-    /// Of matrix products only.
+pub struct Work {
+    /// The operations of its matrix products.
     pub flops: u64,
-    /// With padding, gap rows and recomputation.
+    /// The same with padding, gap rows and recomputation.
     pub issued_flops: u64,
-    /// Each operand and result once.
+    /// The bytes of each operand and result, counted once.
     pub bytes: u64,
-    /// With padding, and once for every tile that loads them. Caches serve the repeats.
+    /// The same with padding, and once for every tile that loads them. Caches serve the repeats.
     pub issued_bytes: u64,
 }
 
+/// One launch of a kernel, with its work and, once it has been timed, its time.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub(crate) struct KernelTime {
+pub struct KernelTime {
+    /// The kernel's name, with its variant.
     pub kernel: String,
     /// The name of the weights that it works on, or empty.
     pub layer: String,
+    /// The part of the step that it belongs to.
     pub pass: Pass,
+    /// What it computes and moves.
     #[serde(flatten)]
     pub work: Work,
+    /// Its time, or 0 if it has not been timed.
     pub seconds: f64,
     /// Whether it may start before the launch in front of it has ended.
     pub dependent: bool,
@@ -62,12 +71,14 @@ pub(crate) struct KernelTime {
 
 /// The ways in which a launch can be run.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub(crate) struct Variants {
+pub struct Variants {
+    /// What a tuning table knows the launch by.
     #[serde(skip)]
     pub key: LaunchKey,
+    /// The way in which it is run.
     #[serde(flatten)]
     pub chosen: Choice,
-    /// Those that are worth timing. Only [`Engine::launches`](super::Engine::launches) is sure to list them.
+    /// The ways that are worth timing. They are listed only for tuning.
     #[serde(skip)]
     pub candidates: Vec<Choice>,
 }
@@ -84,7 +95,7 @@ pub(crate) type Selection<'a> = &'a dyn Fn(usize, &KernelTime) -> bool;
 
 impl KernelTime {
     /// A launch that has not been timed, and that overlaps no other.
-    pub fn new(kernel: String, layer: &str, pass: Pass, work: Work) -> KernelTime {
+    pub(crate) fn new(kernel: String, layer: &str, pass: Pass, work: Work) -> KernelTime {
         let layer = layer.to_owned();
         KernelTime { kernel, layer, pass, work, seconds: 0.0, dependent: false, branch: 0, variants: None }
     }
@@ -100,6 +111,6 @@ impl std::ops::AddAssign for Work {
 }
 
 /// Whether a plan with these launches runs any bottleneck block as one kernel.
-pub(crate) fn fuses_blocks(launches: &[KernelTime]) -> bool {
+pub fn fuses_blocks(launches: &[KernelTime]) -> bool {
     launches.iter().any(|launch| launch.kernel.starts_with("bottleneck"))
 }

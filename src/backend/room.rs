@@ -26,11 +26,11 @@ impl Room {
         })
     }
 
-    pub fn name(&self) -> &'static str {
-        if matches!(self.place, Place::Gpu(_)) { "the GPU" } else { "this machine" }
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.place, Place::Gpu(_))
     }
 
-    /// For the parameters with their gradients, momentum and packed copies.
+    /// Returns the memory for the parameters, with their gradients, momentum and packed copies.
     pub fn parameter_bytes(&self, network: &Network) -> usize {
         match self.place {
             Place::Gpu(_) => cuda::parameter_bytes(network),
@@ -38,7 +38,7 @@ impl Room {
         }
     }
 
-    /// For the activations of any one of `batches`.
+    /// Returns the memory for the activations of any one of `batches`.
     pub fn pass_bytes(&self, network: &Network, batches: &[Batch], learn: Option<&Learn>) -> usize {
         match &self.place {
             Place::Gpu(gpu) => cuda::pass_bytes(gpu, network, batches, learn),
@@ -47,7 +47,7 @@ impl Room {
     }
 }
 
-/// With swap, and within the limit of a container or a batch job. Where the system does not say, there is no limit.
+/// Returns the free memory with swap, within the limit of a container or a batch job. Where the system does not say, there is no limit.
 fn free_on_host() -> usize {
     let Ok(mut system) = System::new() else { return usize::MAX };
     system.refresh_memory();

@@ -25,9 +25,10 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 const REACH: f64 = 1.5;
 
 /// What a batch is run for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Task {
+pub enum Task {
     /// Forward with dropout, backward and the update
     Train,
     /// The forward pass alone
@@ -36,20 +37,26 @@ pub(crate) enum Task {
 
 /// A model of GPU, with the family of kernels that runs on it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Card {
+pub struct Card {
+    /// The name that the driver gives it.
     pub name: String,
     /// The compute capability, as in `sm_90`.
     pub architecture: String,
+    /// Its number of streaming multiprocessors.
     pub sm_count: usize,
     /// `hopper` or `portable`.
     pub kernels: String,
+    /// All of its memory.
     pub memory_bytes: usize,
 }
 
-/// The program that made a table.
+/// A build of gcnn, such as the one that made a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Build {
+#[non_exhaustive]
+pub struct Build {
+    /// The crate's version.
     pub version: String,
+    /// The commit, if it was built in a checkout.
     pub commit: Option<String>,
     /// A hash of the kernels' sources and of the compiler's version.
     pub kernels: String,
@@ -57,20 +64,25 @@ pub(crate) struct Build {
 
 /// What sets one launch's work apart from another's. Layers of the same size share a key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct LaunchKey {
+pub struct LaunchKey {
+    /// What its batch is run for.
     pub task: Task,
     /// The kernel's name without its variant.
     pub kernel: String,
-    /// The true sizes of its weights.
+    /// The weights' true output channels.
     pub outputs: usize,
+    /// The weights' input channels.
     pub inputs: usize,
+    /// The weights' taps.
     pub taps: usize,
+    /// The rows that the launch has room for.
     pub rows: usize,
 }
 
 /// One way to run a launch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Choice {
+pub struct Choice {
+    /// The tile, or the form of a narrow tail.
     pub variant: String,
     /// How many blocks share each reduction.
     pub splits: usize,
@@ -93,17 +105,22 @@ pub(crate) struct PlanEntry {
     pub branches: Option<bool>,
 }
 
+/// The kernels that were fastest on one card.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Tuning {
+pub struct Tuning {
+    /// The card that they were timed on.
     pub card: Card,
+    /// The program that timed them.
     pub build: Build,
-    pub plans: Vec<PlanEntry>,
-    pub launches: Vec<LaunchEntry>,
+    pub(crate) plans: Vec<PlanEntry>,
+    pub(crate) launches: Vec<LaunchEntry>,
 }
 
 /// What a user should know of the table that an engine follows.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct TuningInfo {
+#[non_exhaustive]
+pub struct TuningInfo {
+    /// The table's hash.
     pub hash: String,
     /// Whether it has an entry for any of the network's weights.
     pub knows_model: bool,
@@ -112,7 +129,7 @@ pub(crate) struct TuningInfo {
 }
 
 impl TuningInfo {
-    pub fn new(table: &Tuning, network: &Network) -> TuningInfo {
+    pub(crate) fn new(table: &Tuning, network: &Network) -> TuningInfo {
         let is_in_model = |key: &LaunchKey| {
             let sizes = (key.outputs, key.inputs, key.taps);
             network.weights.iter().any(|weights| (weights.outputs(), weights.inputs, weights.taps) == sizes)
@@ -127,7 +144,7 @@ impl TuningInfo {
 
 impl Card {
     /// Memory is left out, since drivers keep different amounts for themselves.
-    pub fn is_like(&self, other: &Card) -> bool {
+    pub(crate) fn is_like(&self, other: &Card) -> bool {
         *self == Card { memory_bytes: self.memory_bytes, ..other.clone() }
     }
 }
@@ -141,6 +158,10 @@ impl fmt::Display for Card {
 }
 
 impl Build {
+    /// The architectures of the CUDA kernels in this build, such as `sm_80, sm_90a`. It is empty if there are none.
+    pub const ARCHITECTURES: &str = super::cuda::ARCHITECTURES;
+
+    /// Describes this build.
     pub fn current() -> Build {
         Build {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -165,6 +186,7 @@ impl Tuning {
         Tuning { card, build: Build::current(), plans: Vec::new(), launches: Vec::new() }
     }
 
+    /// Reads a table, and refuses one that is damaged.
     pub fn open(path: &Path) -> Result<Tuning> {
         let json = read_at_most(path, MAX_FILE_BYTES + 1)?;
         if json.len() as u64 > MAX_FILE_BYTES {
@@ -174,7 +196,7 @@ impl Tuning {
     }
 
     /// The error completes a sentence whose subject is the file.
-    pub fn parse(json: &[u8]) -> Result<Tuning, String> {
+    pub(crate) fn parse(json: &[u8]) -> Result<Tuning, String> {
         let file: Value =
             serde_json::from_slice(json).map_err(|cause| format!("is damaged, or is not a tuning table: {cause}"))?;
         if file["format"] != FORMAT {
@@ -202,6 +224,7 @@ impl Tuning {
         atomic::Staged::new(path).map(drop)
     }
 
+    /// Replaces `path` with the table.
     pub fn save(&self, path: &Path) -> Result<()> {
         atomic::replace(path, |out| {
             serde_json::to_writer_pretty(&mut *out, &self.to_json())?;
@@ -209,7 +232,7 @@ impl Tuning {
         })
     }
 
-    pub fn to_json(&self) -> Value {
+    pub(crate) fn to_json(&self) -> Value {
         let Tuning { card, build, plans, launches } = self;
         json!({
             "format": FORMAT, "version": VERSION, "hash": self.hash(),
@@ -223,7 +246,7 @@ impl Tuning {
     }
 
     /// The choice for the nearest number of rows.
-    pub fn choice(&self, key: &LaunchKey) -> Option<&Choice> {
+    pub(crate) fn choice(&self, key: &LaunchKey) -> Option<&Choice> {
         let same_work = |entry: &&LaunchEntry| {
             let other = &entry.key;
             (other.task, other.outputs, other.inputs, other.taps) == (key.task, key.outputs, key.inputs, key.taps)
@@ -234,7 +257,7 @@ impl Tuning {
     }
 
     /// The entry for the nearest number of tokens.
-    pub fn plan(&self, task: Task, tokens: usize) -> Option<&PlanEntry> {
+    pub(crate) fn plan(&self, task: Task, tokens: usize) -> Option<&PlanEntry> {
         let entries = self.plans.iter().filter(|entry| entry.task == task);
         nearest(entries.map(|entry| (entry.tokens, entry)), tokens)
     }

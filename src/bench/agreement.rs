@@ -12,26 +12,26 @@ const PIECE: usize = 256;
 
 /// What an engine computed.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Outcome {
-    pub logprobs: Vec<f32>,
-    pub tensors: Vec<Vec<f32>>,
+pub struct Outcome {
+    pub(crate) logprobs: Vec<f32>,
+    pub(crate) tensors: Vec<Vec<f32>>,
 }
 
 /// The CPU in f32, against which an engine on `device` is checked. To check the CPU itself, its plain kernels.
-pub(crate) fn reference_options(device: &DeviceInfo, threads: Option<usize>) -> Options {
+pub fn reference_options(device: &DeviceInfo, threads: Option<usize>) -> Options {
     let kernels = if device.device == "cpu" { Kernels::Portable } else { Kernels::Auto };
     Options { device: Device::Cpu, precision: Precision::F32, threads, kernels, ..Options::default() }
 }
 
 /// The largest [`Outcome::error`] that rounding explains.
-pub(crate) fn tolerance(device: &DeviceInfo) -> f64 {
+pub fn tolerance(device: &DeviceInfo) -> f64 {
     if device.precision == "f32" { 1e-3 } else { 0.1 }
 }
 
 /// An engine whose activations and logits are near 1, where a fault shows; a new model's are near 0. Each value is
 /// drawn from ±`bound` and passed through `round(value, bound)`.
 pub(crate) fn lively_engine(network: Network, options: &Options, round: fn(f32, f32) -> f32) -> Result<Engine> {
-    let mut engine = Engine::new(network, options)?;
+    let mut engine = Engine::blank(network, options)?;
     for (id, weights) in engine.network().weights.clone().into_iter().enumerate() {
         for field in weights.fields() {
             let (middle, bound) = match field {
@@ -87,17 +87,17 @@ pub(crate) fn coarse(value: f32, bound: f32) -> f32 {
 }
 
 impl Outcome {
-    pub fn scores(engine: &mut Engine, batch: &Batch) -> Result<Outcome> {
+    pub(crate) fn scores(engine: &mut Engine, batch: &Batch) -> Result<Outcome> {
         Ok(Outcome { logprobs: engine.score(batch)?, tensors: Vec::new() })
     }
 
-    pub fn gradients(engine: &mut Engine, batch: &Batch, dropout: f32) -> Result<Outcome> {
+    pub(crate) fn gradients(engine: &mut Engine, batch: &Batch, dropout: f32) -> Result<Outcome> {
         let gradients = engine.gradients(batch, &Step { dropout, ..Step::default() })?;
         Ok(Outcome { logprobs: Vec::new(), tensors: gradients.into_values().map(|array| array.values).collect() })
     }
 
     /// How two steps change each parameter, and the scores after them.
-    pub fn updates(engine: &mut Engine, batch: &Batch) -> Result<Outcome> {
+    pub(crate) fn updates(engine: &mut Engine, batch: &Batch) -> Result<Outcome> {
         let names: Vec<String> = engine.network().parameters().into_iter().map(|(name, _)| name).collect();
         let mut tensors = names.iter().map(|name| Ok(engine.parameter(name)?.values)).collect::<Result<Vec<_>>>()?;
         for _ in 0..2 {

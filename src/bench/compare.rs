@@ -30,19 +30,23 @@ const CASE_KEYS: [&str; 19] = [
 
 /// One build's times for one case.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub(crate) struct Side {
+pub struct Side {
     /// The median of its records' times.
     pub seconds: f64,
     /// As a share of `seconds`: the range of its records' times or their own typical spread, whichever is larger.
     /// One time alone has none.
     pub spread: Option<f64>,
+    /// The number of its records.
     pub records: usize,
 }
 
+/// How the new build compares with the old.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Verdict {
+pub enum Verdict {
+    /// It is faster by more than the spread.
     Faster,
+    /// It is slower by more than the spread.
     Slower,
     /// The difference is within the spread.
     Same,
@@ -50,25 +54,29 @@ pub(crate) enum Verdict {
     Unknown,
 }
 
+/// Both builds on one case.
 #[derive(Debug, Serialize)]
-pub(crate) struct Difference {
-    /// The keys of [`CASE_KEYS`] that the case has, and its model.
+pub struct Difference {
+    /// The keys that say what was measured.
     pub case: Map<String, Value>,
+    /// The old build's times, if it has any.
     pub old: Option<Side>,
+    /// The new build's times, if it has any.
     pub new: Option<Side>,
     /// The new time over the old.
     pub ratio: Option<f64>,
+    /// Whether the difference counts.
     pub verdict: Verdict,
 }
 
 /// `None` for a record that holds no time, or whose kernel gave a wrong result.
-pub(crate) fn seconds(record: &Value) -> Option<f64> {
+pub fn seconds(record: &Value) -> Option<f64> {
     let seconds = record["seconds"].as_f64().or(record["median_seconds"].as_f64());
     seconds.filter(|&seconds| seconds > 0.0 && record["bench"].is_string() && record["ok"] != false)
 }
 
 /// One entry for each case that either build has timed, in the order in which they first appear.
-pub(crate) fn compare(old: &[Value], new: &[Value]) -> Vec<Difference> {
+pub fn compare(old: &[Value], new: &[Value]) -> Vec<Difference> {
     let mut firsts: Vec<&Value> = Vec::new();
     for record in new.iter().chain(old).filter(|record| seconds(record).is_some()) {
         if !firsts.iter().any(|first| is_same_case(first, record)) {

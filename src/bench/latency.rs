@@ -12,11 +12,13 @@ use crate::error::Result;
 use crate::model::{Config, Model};
 
 /// The ids that come before a vocabulary's words.
-pub(crate) const MARKERS: usize = Vocabulary::UNK as usize + 1;
+pub const MARKERS: usize = Vocabulary::UNK as usize + 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+/// What is scored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Case {
+pub enum Case {
     /// 750 sequences of 20 tokens
     Throughput,
     /// One sequence of 15,000 tokens
@@ -25,14 +27,16 @@ pub(crate) enum Case {
     Sentence,
     /// One generated token: a state advances, and gives the whole distribution
     Token,
-    /// Every --batch at every --length
+    /// Every batch size at every length
     Sweep,
 }
 
 /// The paper's tokens a second, on an unnamed processor and an unnamed GPU of 2016.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Published {
+pub struct Published {
+    /// The rate on the processor, where the paper gives one.
     pub cpu: Option<u32>,
+    /// The rate on the GPU.
     pub gpu: u32,
 }
 
@@ -49,6 +53,7 @@ impl Case {
         Some(Size { batch, length })
     }
 
+    /// Returns the paper's rates for a preset, if it has them.
     pub fn published(self, preset: &str) -> Option<Published> {
         let (cpu, gpu, responsiveness) = match preset {
             "lstm-2048" => (169, 45_622, 2282),
@@ -59,15 +64,17 @@ impl Case {
         match self {
             Case::Throughput => Some(Published { cpu: Some(cpu), gpu }),
             Case::Responsiveness => Some(Published { cpu: None, gpu: responsiveness }),
-            _ => None,
+            Case::Sentence | Case::Token | Case::Sweep => None,
         }
     }
 
+    /// Times this case at `size`.
     pub fn measure(self, model: &mut Model, size: Size, budget: Budget) -> Result<Timing> {
         if self != Case::Token {
             return Ok(Task::Score.measure(model.engine(), size, budget)?.timing);
         }
-        let (mut tokens, mut state) = (Tokens::new(model.vocabulary().len()), model.start()?);
+        let mut tokens = Tokens::new(model.vocabulary().len());
+        let mut state = model.start()?;
         let generate = |&token: &u32| {
             state = model.advance([(&state, token)])?.remove(0);
             black_box(model.distribution(&state)?);
@@ -78,9 +85,7 @@ impl Case {
 }
 
 /// A model with random weights, whose words are numbers.
-pub(crate) fn random_model(config: Config, vocab_size: usize, options: &Options) -> Result<Model> {
+pub fn random_model(config: Config, vocab_size: usize, options: &Options) -> Result<Model> {
     let words: String = (MARKERS..vocab_size).map(|id| format!("{id}\n")).collect();
-    let mut model = Model::new(config, Dataset::from_text(&words, None)?.vocabulary().clone(), options)?;
-    model.engine().initialize(1, 0.0)?;
-    Ok(model)
+    Model::new(config, Dataset::from_text(&words, None)?.vocabulary().clone(), options)
 }

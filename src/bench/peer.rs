@@ -12,25 +12,33 @@ use crate::error::{Error, Result};
 
 /// One form of one model, in one case.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-pub(crate) struct PeerTime {
+pub struct PeerTime {
+    /// The preset's name.
     pub model: String,
+    /// What was scored.
     pub case: Case,
+    /// The size of its batch.
     #[serde(flatten)]
     pub size: Size,
     /// Its mode, such as `eager` or `graph`, then after hyphens whatever else sets it apart.
     pub form: String,
+    /// The device, as PyTorch names it.
     pub device: String,
+    /// The median time.
     pub median_seconds: f64,
+    /// The 99th percentile of the time.
     pub p99_seconds: f64,
 }
 
+/// All of the peer's latencies.
 #[derive(Debug, Default)]
-pub(crate) struct Peer(Vec<PeerTime>);
+pub struct Peer(Vec<PeerTime>);
 
 impl Peer {
     /// Passes over the lines of other benchmarks, and of forms that failed.
     pub fn open(path: &Path) -> Result<Peer> {
-        let (mut reader, mut times) = (LineReader::open(path)?, Vec::new());
+        let mut reader = LineReader::open(path)?;
+        let mut times = Vec::new();
         while let Some(line) = reader.next_line()? {
             match parse(line) {
                 Ok(time) => times.extend(time),

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::{Budget, Size, Timing, Tokens};
 use crate::backend::profile::KernelTime;
 use crate::backend::tuning::Task;
-use crate::backend::{Engine, Options, Part, Step, flops};
+use crate::backend::{Engine, Options, Part, Step, are_finite, flops};
 use crate::data::Batch;
 use crate::error::{Error, Result};
 use crate::tape::Network;
@@ -14,25 +14,30 @@ const DROPOUT: f32 = 0.2;
 /// A pipeline goes round this many batches, which are made before the clock starts.
 const PIPELINE_BATCHES: usize = 16;
 
+/// The time and the work of batches of one size.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Throughput {
+pub struct Throughput {
+    /// The time of one batch.
     pub timing: Timing,
     /// What the mean batch needs.
     pub flops: f64,
 }
 
 /// An engine with random weights.
-pub(crate) fn random_engine(network: Network, options: &Options) -> Result<Engine> {
-    let mut engine = Engine::new(network, options)?;
+pub fn random_engine(network: Network, options: &Options) -> Result<Engine> {
+    let mut engine = Engine::blank(network, options)?;
     engine.initialize(1, DROPOUT)?;
     Ok(engine)
 }
 
 impl Task {
+    /// Times batches of fresh tokens, waiting for each.
     pub fn measure(self, engine: &mut Engine, size: Size, budget: Budget) -> Result<Throughput> {
         let network = engine.network().clone();
         let count = if self == Task::Train { flops::training } else { flops::forward };
-        let (mut tokens, mut flops, mut logprobs) = (Tokens::new(network.vocab_size), Vec::new(), Vec::new());
+        let mut tokens = Tokens::new(network.vocab_size);
+        let mut flops = Vec::new();
+        let mut logprobs = Vec::new();
         let next_batch = || {
             let batch = tokens.batch(size);
             flops.push(count(&network, &batch) as f64);
@@ -96,11 +101,6 @@ impl Task {
     fn step(self) -> Option<Step> {
         (self == Task::Train).then(|| Step { dropout: DROPOUT, weight_decay: 5e-6, ..Step::default() })
     }
-}
-
-/// It has no early exit, so that the compiler can take several at a time.
-fn are_finite(logprobs: &[f32]) -> bool {
-    logprobs.iter().fold(true, |finite, logprob| finite & logprob.is_finite())
 }
 
 /// A step that is not applied skips the update, and would look faster than it is.

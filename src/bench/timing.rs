@@ -11,20 +11,25 @@ const WARM_UP_SHARE: f64 = 0.2;
 
 /// Where a count is not given, time decides it, and there is at least one run.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Budget {
+pub struct Budget {
+    /// The runs that are not timed.
     pub warmup: Option<usize>,
+    /// The runs that are timed.
     pub repeats: Option<usize>,
+    /// How long to go on, if `repeats` is not given.
     pub seconds: f64,
 }
 
-/// In seconds.
+/// The times of several runs, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Timing {
+pub struct Timing {
+    /// The median time.
     pub median: f64,
-    /// By nearest rank, so the slowest of fewer than 100 runs.
+    /// The 99th percentile by nearest rank, which is the slowest of fewer than 100 runs.
     pub p99: f64,
     /// The range of the middle half of the times, as a share of the median. One run has none.
     pub spread: Option<f64>,
+    /// The number of times.
     pub runs: usize,
 }
 
@@ -36,7 +41,8 @@ impl Budget {
         mut work: impl FnMut(&Input) -> Result<()>,
     ) -> Result<Timing> {
         let mut repeat = |count: Option<usize>, seconds: f64| {
-            let (mut times, start) = (Vec::new(), Instant::now());
+            let mut times = Vec::new();
+            let start = Instant::now();
             let has_time = |runs| runs == 0 || (runs < MOST_RUNS && start.elapsed().as_secs_f64() < seconds);
             while count.map_or_else(|| has_time(times.len()), |count| times.len() < count) {
                 let input = prepare();

@@ -27,26 +27,32 @@ const CLEAR_WIN: f64 = 0.99;
 
 /// One way to run something, and how it did.
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Trial<How> {
+pub struct Trial<How> {
+    /// What was tried.
     #[serde(flatten)]
     pub how: How,
+    /// Its median time.
     pub seconds: f64,
-    /// Of the whole batch's result, against the CPU backend.
+    /// The error of the whole batch's result, against the CPU backend.
     pub error: f64,
 }
 
 /// All trials of one thing. The first is the formula's choice.
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Contest<How> {
+pub struct Contest<How> {
+    /// The trials, in the order in which they ran.
     pub trials: Vec<Trial<How>>,
 }
 
+/// All trials of one launch.
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct LaunchContest {
+pub struct LaunchContest {
+    /// What the table knows the launch by.
     #[serde(flatten)]
     pub key: LaunchKey,
     /// The first of the layers that share the key.
     pub layer: String,
+    /// Its trials.
     #[serde(flatten)]
     pub contest: Contest<Choice>,
     /// The launch that is timed, and its variants.
@@ -56,29 +62,38 @@ pub(crate) struct LaunchContest {
     candidates: Vec<Choice>,
 }
 
+/// The choices that concern a whole plan. `None` leaves one to the formula.
 #[derive(Clone, Copy, Debug, Serialize)]
-pub(crate) struct WholePlan {
+pub struct WholePlan {
     /// Whether its launches are those that won alone, and not the formula's.
     pub tuned_launches: bool,
+    /// Whether bottleneck blocks are fused.
     pub fuse_blocks: Option<bool>,
+    /// Whether independent launches run side by side.
     pub branches: Option<bool>,
 }
 
 /// What was found for one task at one size.
 #[derive(Debug, Serialize)]
-pub(crate) struct Findings {
+pub struct Findings {
+    /// What the batch was run for.
     pub task: Task,
+    /// The batch's size.
     #[serde(flatten)]
     pub size: Size,
+    /// The trials of each launch alone.
     pub launches: Vec<LaunchContest>,
+    /// The trials of whole plans.
     pub plans: Contest<WholePlan>,
 }
 
 impl<How> Contest<How> {
+    /// Returns the trial of the formula's choice.
     pub fn formula(&self) -> &Trial<How> {
         &self.trials[0]
     }
 
+    /// Returns the fastest trial, unless that only just beats the formula's.
     pub fn winner(&self) -> &Trial<How> {
         let clear_wins = self.trials.iter().filter(|trial| trial.seconds < CLEAR_WIN * self.formula().seconds);
         clear_wins.min_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap_or(self.formula())
@@ -103,8 +118,10 @@ impl Findings {
 }
 
 /// A network on the GPU that is to be tuned, and on the CPU that checks it.
-pub(crate) struct Tuner {
+pub struct Tuner {
+    /// The engine on the GPU.
     pub engine: Engine,
+    /// The GPU.
     pub card: Card,
     reference: Engine,
 }
@@ -117,14 +134,15 @@ struct Work {
 }
 
 impl Tuner {
+    /// Opens both devices, and refuses options that lead to no GPU.
     pub fn new(network: Network, options: &Options) -> Result<Tuner> {
         let device = probe(options)?;
         let Some(card) = device.card().cloned() else {
-            let reason = device.info().fallback.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            let reason = device.device().fallback.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
             return Err(Error::Device(format!("tuning needs a GPU, and the device is the CPU{reason}")));
         };
         let engine = tame_engine(network.clone(), options)?;
-        let reference = tame_engine(network, &reference_options(device.info(), options.threads))?;
+        let reference = tame_engine(network, &reference_options(device.device(), options.threads))?;
         Ok(Tuner { engine, card, reference })
     }
 
@@ -234,12 +252,12 @@ impl Tuner {
     /// Returns the error of the engine's present plan. `subject` names that plan.
     fn check(&mut self, work: &Work, subject: impl FnOnce() -> String) -> Result<f64> {
         let error = outcome(&mut self.engine, work.task, &work.batch)?.error(&work.expected);
-        let limit = tolerance(self.engine.info());
+        let limit = tolerance(self.engine.device());
         if error <= limit {
             return Ok(error);
         }
         Err(Error::Device(format!(
-            "{} gives a result that is off by {error:.2e}, where rounding explains {limit}; run gcnn doctor",
+            "{} gives a result that is off by {error:.2e}, where rounding explains {limit}",
             subject()
         )))
     }

@@ -3,12 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
+use gcnn::{Description, Device, DeviceInfo, Kernels, Model, Options, Precision, Result, TuningInfo};
 
-use super::output::note;
-use crate::backend::tuning::TuningInfo;
-use crate::backend::{Device, DeviceInfo, Kernels, Options, Precision};
-use crate::error::Result;
-use crate::model::{Description, Model};
+use crate::output::note;
 
 const MAX_THREADS: u64 = 1024;
 
@@ -42,22 +39,35 @@ pub(super) struct HardwareArgs {
 
 impl HardwareArgs {
     pub fn options(&self) -> Options {
-        let HardwareArgs { device, precision, threads, kernels } = *self;
-        Options { device, precision, threads, kernels, ..Options::default() }
+        let mut options = Options::default();
+        options.device = self.device;
+        options.precision = self.precision;
+        options.threads = self.threads;
+        options.kernels = self.kernels;
+        options
     }
 }
 
 impl DeviceArgs {
     pub fn options(&self) -> Options {
-        Options { tuning: self.tuning.clone(), ..self.hardware.options() }
+        let mut options = self.hardware.options();
+        options.tuning.clone_from(&self.tuning);
+        options
     }
 
     /// Loads the model in `folder`, which `description` describes, and announces the device.
     pub fn load(&self, description: Description, folder: &Path) -> Result<Model> {
         let model = Model::load_described(description, folder, &self.options())?;
-        announce(model.lock().info());
+        announce(&model.device());
         Ok(model)
     }
+}
+
+/// As [`announce`] for a probe, which is not the model that a tuning table was made for.
+pub(super) fn announce_without_table(info: &DeviceInfo) {
+    let mut info = info.clone();
+    info.tuning = None;
+    announce(&info);
 }
 
 /// Says on stderr what an engine runs on, and why `auto` did not take a GPU.
@@ -70,7 +80,7 @@ pub(super) fn announce(info: &DeviceInfo) {
     };
     let fallback = info.fallback.as_ref().map(|reason| format!("; no GPU: {reason}")).unwrap_or_default();
     note(format_args!("device: {device} ({name}), {precision}, {kernels} kernels{threads}{fallback}"));
-    if let Some(TuningInfo { hash, knows_model, is_current }) = &info.tuning {
+    if let Some(TuningInfo { hash, knows_model, is_current, .. }) = &info.tuning {
         let caveat = match (knows_model, is_current) {
             (false, _) => ", made for another model; run gcnn tune on this one",
             (true, false) => ", timed on another build's kernels; run gcnn tune again",

@@ -1,19 +1,16 @@
 //! `gcnn eval`: a model's perplexity on a text or on a split of a folder.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use gcnn::data::{Mode, SplitName};
+use gcnn::{Description, Evaluation, Result, Scoring, TextToEvaluate};
 use serde_json::json;
 
-use super::device::DeviceArgs;
-use super::output::{Output, grouped, note};
-use super::prepare::FormatArgs;
-use super::progress::Progress;
-use super::unknown;
-use crate::data::{Dataset, Mode, SplitName, split_files};
-use crate::error::{Error, Result, ensure};
-use crate::infer::{Evaluation, Scoring};
-use crate::model::Description;
-use crate::text::TextReader;
+use crate::device::DeviceArgs;
+use crate::output::{Output, grouped, note};
+use crate::prepare::FormatArgs;
+use crate::progress::Progress;
+use crate::unknown;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,24 +44,17 @@ pub(super) struct Args {
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let description = Description::open(&args.model)?;
     let mode = args.mode.unwrap_or(description.mode);
-    let scoring = Scoring { mode, batch_tokens: args.batch_tokens, ..Scoring::default() };
+    let mut scoring = Scoring::default();
+    scoring.mode = mode;
+    scoring.batch_tokens = args.batch_tokens;
     scoring.check()?;
-    let (evaluation, split) = if Dataset::is_prepared(&args.text) {
-        ensure!(!args.format.is_given(), "--input, --field and --ids apply to text, and this data is prepared");
-        let dataset = Dataset::open(&args.text)?;
-        let (name, split) = args.choose_split(|name| Ok(dataset.split(name)))?;
-        split.check_vocabulary(&description.vocabulary)?;
-        let model = args.device.load(description, &args.model)?;
-        (model.evaluate_split(split, &scoring, &mut show_progress(Some(split.lines())))?, Some(name))
-    } else if args.text.is_dir() {
-        let (name, file) = args.choose_split(|name| only_file(&args.text, name))?;
-        (args.evaluate_file(&file, description, &scoring)?, Some(name))
-    } else {
-        ensure!(args.split.is_none(), "--split needs a folder, and {} is not one", args.text.display());
-        (args.evaluate_file(&args.text, description, &scoring)?, None)
-    };
+    let text = TextToEvaluate::open(&args.text, args.split, &args.format.format()?, &description.vocabulary)?;
+    let split = text.split();
+    let model = args.device.load(description, &args.model)?;
+    let progress = show_progress(text.lines());
+    let evaluation = model.evaluate_with_progress(text, &scoring, progress)?;
 
-    let Evaluation { tokens, lines, oov, loss, perplexity, bits_per_byte, word_perplexity } = evaluation;
+    let Evaluation { tokens, lines, oov, loss, perplexity, bits_per_byte, word_perplexity, .. } = evaluation;
     unknown::warn_if_many(oov, tokens - lines);
     let mut record = json!(evaluation);
     record["mode"] = json!(mode);
@@ -77,40 +67,6 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let split = split.map(|name| format!(", {name} split")).unwrap_or_default();
     let counts = format!("{} tokens, {} unknown", grouped(tokens), grouped(oov));
     output.result(&record, format_args!("{text} ({counts}{split}, {mode} mode)"))
-}
-
-impl Args {
-    /// The split that was asked for or else the first for evaluating, among those that `find` finds.
-    fn choose_split<T>(&self, find: impl Fn(SplitName) -> Result<Option<T>>) -> Result<(SplitName, T)> {
-        for name in self.split.map_or(vec![SplitName::Valid, SplitName::Test], |name| vec![name]) {
-            if let Some(split) = find(name)? {
-                return Ok((name, split));
-            }
-        }
-        let problem = match self.split {
-            Some(name) => format!("has no {name} split"),
-            None if find(SplitName::Train)?.is_some() => "has only a training split; pass --split train".to_owned(),
-            None => "is not a prepared folder, and has no file named for a split, such as valid.txt".to_owned(),
-        };
-        Err(Error::file(&self.text, problem))
-    }
-
-    fn evaluate_file(&self, path: &Path, description: Description, scoring: &Scoring) -> Result<Evaluation> {
-        let format = self.format.format()?;
-        let open = || TextReader::open(path, &format, description.vocabulary.tokenizer_file());
-        // Counting a file's lines costs little beside scoring them, and finds a bad one before the long work.
-        let lines = path.is_file().then(|| open()?.check(true)).transpose()?;
-        let reader = open()?;
-        self.device.load(description, &self.model)?.evaluate_reader(reader, scoring, &mut show_progress(lines))
-    }
-}
-
-fn only_file(folder: &Path, split: SplitName) -> Result<Option<PathBuf>> {
-    let mut files = split_files(folder, split)?;
-    if files.len() > 1 {
-        return Err(Error::file(folder, format!("has its {split} split in {} files; name one", files.len())));
-    }
-    Ok(files.pop())
 }
 
 fn show_progress(lines: Option<u64>) -> impl FnMut(Evaluation) {

@@ -3,15 +3,13 @@
 use std::mem;
 use std::path::PathBuf;
 
+use gcnn::data::{Mode, Vocabulary};
+use gcnn::{Description, Generated, Generator, Result, Sampling};
 use serde::Serialize;
 
-use super::device::DeviceArgs;
-use super::output::Output;
-use super::unknown;
-use crate::data::{Mode, Vocabulary};
-use crate::error::Result;
-use crate::infer::{Generated, Generator, Sampling};
-use crate::model::Description;
+use crate::device::DeviceArgs;
+use crate::output::Output;
+use crate::unknown;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -58,8 +56,13 @@ struct Record<'a> {
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let Args { tokens, temperature, top_k, top_p, seed, mode, .. } = args;
-    let sampling = Sampling { tokens, temperature, top_k, top_p, seed, mode };
+    let mut sampling = Sampling::default();
+    sampling.tokens = args.tokens;
+    sampling.temperature = args.temperature;
+    sampling.top_k = args.top_k;
+    sampling.top_p = args.top_p;
+    sampling.seed = args.seed;
+    sampling.mode = args.mode;
     sampling.check()?;
     let model = args.device.load(Description::open(&args.model)?, &args.model)?;
     let vocabulary = model.vocabulary();
@@ -67,7 +70,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     unknown::warn_if_many(oov as u64, prompt.len() as u64);
 
     if output.json {
-        let Generated { text, ids, token_logprobs } = &model.generate(&args.prompt, &sampling)?;
+        let Generated { text, ids, token_logprobs, .. } = &model.generate(&args.prompt, &sampling)?;
         let words = ids.iter().map(|&id| vocabulary.word(id)).collect();
         return output.record(&Record { text, words, token_logprobs });
     }

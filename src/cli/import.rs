@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use gcnn::data::{TextOptions, TokenizerChoice};
+use gcnn::{Description, Result, import_fairseq};
 use serde_json::json;
 
-use super::output::{Output, grouped};
-use super::prepare::TokenizerArg;
-use crate::error::Result;
-use crate::model::import;
+use crate::output::{Output, grouped};
+use crate::prepare::parse_tokenizer;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -26,18 +26,25 @@ pub(super) struct Args {
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
     /// How the model will split text: whitespace, words, chars, or the file that made its subwords [default: whitespace]
-    #[arg(long, value_name = "UNIT|FILE", value_parser = TokenizerArg::parse)]
-    tokenizer: Option<TokenizerArg>,
+    #[arg(long, value_name = "UNIT|FILE", value_parser = parse_tokenizer)]
+    tokenizer: Option<TokenizerChoice>,
     /// Have the model put text into lower case first
     #[arg(long)]
     lowercase: bool,
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let vocabulary = TokenizerArg::open_vocabulary(args.tokenizer.as_ref(), args.lowercase, &args.dict)?;
-    let model = import(&args.checkpoint, vocabulary.into(), &args.out)?;
-    let (network, out) = (model.network()?, args.out.to_string_lossy());
-    let (parameters, vocab_size, mode) = (network.parameter_count(), model.vocabulary.len(), model.mode);
+    let mut text = TextOptions::default();
+    text.tokenizer = args.tokenizer;
+    text.lowercase = args.lowercase;
+    import_fairseq(&args.checkpoint, text.open_vocabulary(&args.dict)?, &args.out)?;
+
+    let model = Description::open(&args.out)?;
+    let network = model.network()?;
+    let out = args.out.to_string_lossy();
+    let parameters = network.parameter_count();
+    let vocab_size = model.vocabulary.len();
+    let mode = model.mode;
     let record = json!({
         "out": out, "parameters": parameters, "context": network.context(), "vocab_size": vocab_size, "mode": mode,
     });

@@ -2,14 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use gcnn::data::{Dataset, Vocabulary};
+use gcnn::{Config, Description, Error, Layers, Preset, Result};
 use serde_json::{Map, Value, json};
 
-use super::output::{Output, grouped};
-use super::prepare::describe_split;
-use super::shape::Cutoffs;
-use crate::data::{Dataset, Vocabulary};
-use crate::error::{Error, Result};
-use crate::model::{Config, Description, Layers, Preset};
+use crate::output::{Output, grouped};
+use crate::prepare::describe_split;
+use crate::shape::Cutoffs;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,7 +33,8 @@ struct Facts {
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let (path, mut facts) = (&args.subject, Facts::default());
+    let path = &args.subject;
+    let mut facts = Facts::default();
     let preset = Preset::named(&path.to_string_lossy());
     if Description::exists(path) {
         facts.model(path)?;
@@ -52,7 +52,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
 impl Facts {
     fn model(&mut self, folder: &Path) -> Result<()> {
         let description = Description::open(folder)?;
-        description.open_weights(folder)?;
+        description.check_weights(folder)?;
         self.add("kind", json!("model"), "model");
         self.shape(&description.config, description.vocabulary.len())?;
         self.vocabulary(&description.vocabulary);
@@ -61,10 +61,10 @@ impl Facts {
     }
 
     fn preset(&mut self, preset: &Preset) -> Result<()> {
-        let size = preset.benchmark.vocab_size;
+        let size = preset.vocab_size();
         self.add("kind", json!("preset"), "preset");
         self.shape(&preset.config(), size)?;
-        self.add("vocab_size", json!(size), format!("{}, for {}", grouped(size), preset.benchmark.name));
+        self.add("vocab_size", json!(size), format!("{}, for {}", grouped(size), preset.corpus()));
         Ok(())
     }
 

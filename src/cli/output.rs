@@ -4,9 +4,8 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
 use std::path::Path;
 
+use gcnn::{Error, Result};
 use serde::Serialize;
-
-use crate::error::{Error, Result};
 
 const NAME: &str = "standard output";
 
@@ -61,7 +60,7 @@ fn failed(cause: io::Error) -> Error {
 
 /// Whether the reader of stdout has had enough, as `head` does. That is no failure.
 pub(super) fn is_closed_pipe(error: &Error) -> bool {
-    matches!(error, Error::Io { path, cause } if path == Path::new(NAME) && cause.kind() == io::ErrorKind::BrokenPipe)
+    matches!(error, Error::Io { path, cause, .. } if path == Path::new(NAME) && cause.kind() == io::ErrorKind::BrokenPipe)
 }
 
 /// A line on stderr. Unlike `eprintln!`, it does not panic if nobody is reading.

@@ -5,15 +5,15 @@ mod vocabulary;
 
 use std::path::PathBuf;
 
+use gcnn::Result;
+use gcnn::data::{self, Dataset, PrepareOptions, Split, SplitName};
 use serde_json::{Map, Value, json};
 
-use super::output::{Output, grouped};
-use super::progress::Progress;
-use super::unknown::{warn_if_many, warn_with_advice};
-use crate::data::{self, Dataset, PrepareOptions, Split, SplitName};
-use crate::error::Result;
+use crate::output::{Output, grouped};
+use crate::progress::Progress;
+use crate::unknown::{warn_if_many, warn_with_advice};
 pub(super) use format::FormatArgs;
-pub(super) use vocabulary::{TokenizerArg, VocabularyArgs};
+pub(super) use vocabulary::{VocabularyArgs, parse_tokenizer};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,12 +48,13 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let format = args.format.format()?;
-    let found = match &args.train[..] {
+    let mut files = match &args.train[..] {
         [folder] if folder.is_dir() => PrepareOptions::for_path(folder)?,
         files => PrepareOptions::new(files),
     };
-    let files = PrepareOptions { valid: args.valid.or(found.valid), test: args.test.or(found.test), format, ..found };
-    let options = args.words.apply(files)?;
+    files.valid = args.valid.or(files.valid);
+    files.test = args.test.or(files.test);
+    let options = args.words.options(format).apply(files)?;
     let dataset = Dataset::prepare(&options, &args.out, show_reading())?;
     warn_of_unknown_words(&dataset, &options);
 
@@ -70,7 +71,9 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
 
 /// A split's counts, as JSON and as text.
 pub(super) fn describe_split(split: &Split) -> (Value, String) {
-    let (tokens, lines, oov) = (split.tokens(), split.lines(), split.oov());
+    let tokens = split.tokens();
+    let lines = split.lines();
+    let oov = split.oov();
     let text = format!("{} tokens, {} lines, {} unknown", grouped(tokens), grouped(lines), grouped(oov));
     (json!({"tokens": tokens, "lines": lines, "oov": oov}), text)
 }
@@ -81,10 +84,11 @@ pub(super) fn show_reading() -> impl FnMut(data::Progress) {
     move |read| bar.get_or_insert_with(|| Progress::new("bytes", read.total_bytes)).set(read.bytes, "")
 }
 
-/// Once, for the first split that has many.
+/// Warns once, of the first split that has many.
 pub(super) fn warn_of_unknown_words(dataset: &Dataset, options: &PrepareOptions) {
     dataset.splits().any(|(name, split)| {
-        let (unknown, words) = (split.oov(), split.tokens() - split.lines());
+        let unknown = split.oov();
+        let words = split.tokens() - split.lines();
         match options.vocabulary {
             Some(_) => warn_if_many(unknown, words),
             None if options.tokenizer_file.is_some() => warn_if_many(unknown, words),

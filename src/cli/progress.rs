@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::output::{grouped, note};
+use crate::output::{grouped, note};
 
 const PLAIN_LINE_INTERVAL: Duration = Duration::from_secs(10);
 

@@ -1,8 +1,9 @@
 //! The flags that say how to train.
 
-use super::output::grouped;
-use crate::data::Mode;
-use crate::train::{Recipe, Schedule};
+use gcnn::data::Mode;
+use gcnn::train::{Recipe, RecipeChanges, Schedule};
+
+use crate::output::grouped;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Recipe (the preset supplies defaults)", allow_negative_numbers = true)]
@@ -64,33 +65,27 @@ pub(super) struct RecipeArgs {
 }
 
 impl RecipeArgs {
-    pub fn sets_length(&self) -> bool {
-        self.epochs.is_some() || self.steps.is_some()
-    }
-
-    /// `base`, with what was given in place of its settings. Either of `--epochs` and `--steps` replaces both.
-    pub fn apply(&self, base: &Recipe) -> Recipe {
-        let (epochs, steps) = if self.sets_length() { (self.epochs, self.steps) } else { (base.epochs, base.steps) };
-        Recipe {
-            mode: self.mode.unwrap_or(base.mode),
-            window: self.window.unwrap_or(base.window),
-            batch_tokens: self.batch_tokens.unwrap_or(base.batch_tokens),
-            accumulate: self.accumulate.unwrap_or(base.accumulate),
-            epochs,
-            steps,
-            patience: self.patience.or(base.patience),
-            lr: self.lr.unwrap_or(base.lr),
-            schedule: self.schedule.unwrap_or(base.schedule),
-            warmup: self.warmup.unwrap_or(base.warmup),
-            momentum: self.momentum.unwrap_or(base.momentum),
-            clip: self.clip.unwrap_or(base.clip),
-            weight_decay: self.weight_decay.unwrap_or(base.weight_decay),
-            dropout: self.dropout.unwrap_or(base.dropout),
-            seed: self.seed.unwrap_or(base.seed),
-            log_every: self.log_every.unwrap_or(base.log_every),
-            valid_every: self.valid_every.or(base.valid_every),
-            save_every: self.save_every.or(base.save_every),
-        }
+    pub fn changes(&self) -> RecipeChanges {
+        let mut changes = RecipeChanges::default();
+        changes.mode = self.mode;
+        changes.window = self.window;
+        changes.batch_tokens = self.batch_tokens;
+        changes.accumulate = self.accumulate;
+        changes.epochs = self.epochs;
+        changes.steps = self.steps;
+        changes.patience = self.patience;
+        changes.lr = self.lr;
+        changes.schedule = self.schedule;
+        changes.warmup = self.warmup;
+        changes.momentum = self.momentum;
+        changes.clip = self.clip;
+        changes.weight_decay = self.weight_decay;
+        changes.dropout = self.dropout;
+        changes.seed = self.seed;
+        changes.log_every = self.log_every;
+        changes.valid_every = self.valid_every;
+        changes.save_every = self.save_every;
+        changes
     }
 }
 

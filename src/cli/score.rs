@@ -1,19 +1,14 @@
 //! `gcnn score`: a log-probability for each line. As a pipe, it batches what has arrived and answers before it waits.
 
-mod replies;
-
 use std::path::{Path, PathBuf};
 
-use replies::{Echo, Replies};
+use gcnn::data::Mode;
+use gcnn::{Description, Oov, Result, Scoring, TextToScore};
 
-use super::device::DeviceArgs;
-use super::output::Output;
-use super::prepare::FormatArgs;
-use crate::data::Mode;
-use crate::error::Result;
-use crate::infer::{Line, LineScorer, Oov, Scoring};
-use crate::model::Description;
-use crate::text::{Entry, STDIN, TextReader};
+use crate::device::DeviceArgs;
+use crate::output::Output;
+use crate::prepare::FormatArgs;
+use crate::replies::Replies;
 
 const EXAMPLES: &str = r#"Prints logprob, tokens and oov for each line, with tabs between them. With --ids, the id comes first. A JSON line
 comes back with the scores added, and its "context" is read but not scored.
@@ -25,10 +20,7 @@ Examples:
   gcnn score runs/1 documents.jsonl.zst --brief
   echo '{"text": "sat down", "context": "the cat", "am": -4.5}' | gcnn score runs/1"#;
 
-/// Lines of few tokens or large other fields could pile up without filling a batch; this many bytes of them do.
-const MAX_WAITING_BYTES: usize = 8 << 20;
-/// About what a waiting line takes beside its own bytes.
-const LINE_OVERHEAD_BYTES: usize = 128;
+const STDIN: &str = "-";
 
 /// Give each line's log-probability
 #[derive(clap::Args)]
@@ -61,66 +53,27 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let format = args.format.format()?;
-    let scoring = Scoring { mode: args.mode, batch_tokens: args.batch_tokens, oov: args.oov };
+    let mut scoring = Scoring::default();
+    scoring.mode = args.mode;
+    scoring.batch_tokens = args.batch_tokens;
+    scoring.oov = args.oov;
     scoring.check()?;
     let description = Description::open(&args.model)?;
     // A missing file is refused before the model loads, but stdin is waited for only after that.
     let path = args.text.as_deref().filter(|&path| path != Path::new(STDIN));
-    let file = path.map(|path| TextReader::open(path, &format, description.vocabulary.tokenizer_file())).transpose()?;
+    let file = path.map(|path| TextToScore::open(path, &format, &description.vocabulary)).transpose()?;
     let model = args.device.load(description, &args.model)?;
-    let mut reader = file.map_or_else(|| TextReader::open(Path::new(STDIN), &format, None), Ok)?;
+    let mut text = file.map_or_else(|| TextToScore::open(STDIN, &format, model.vocabulary()), Ok)?;
+    text.eos = !args.no_eos;
+    text.lists_tokens = (output.json || text.has_records()?) && !args.brief;
 
-    let has_records = reader.has_records()?;
-    let lists_tokens = (output.json || has_records) && !args.brief;
-    let replies = Replies::new(output, model.vocabulary(), lists_tokens);
-    let mut scorer = if has_records {
-        LineScorer::for_documents(&model, &scoring, replies)?
-    } else {
-        LineScorer::new(&model, &scoring, replies)?
-    };
-    let found_lines = read(&mut reader, &mut scorer, !args.no_eos);
-    // The lines before a bad one are still answered.
-    let answered = scorer.flush();
-    if !found_lines? && path.is_some() {
-        return Err(reader.lines.empty_error());
-    }
-    answered.map(|()| scorer.recipient.warn_of_oov())
-}
-
-/// Returns whether there was any line.
-fn read(reader: &mut TextReader, scorer: &mut LineScorer<Replies>, eos: bool) -> Result<bool> {
-    let mut found_lines = false;
-    let mut waiting_bytes = 0;
-    let mut echo = Echo::Nothing;
-    while let Some(entry) = reader.next_entry()? {
-        found_lines = true;
-        waiting_bytes += LINE_OVERHEAD_BYTES;
-        match entry {
-            Entry::Text(piece, id) => {
-                waiting_bytes += piece.text.len();
-                if let Some(id) = id {
-                    waiting_bytes += id.len();
-                    echo = Echo::Id(id.to_owned());
-                }
-                if piece.ends_line {
-                    scorer.finish("", piece, eos, std::mem::replace(&mut echo, Echo::Nothing))?;
-                } else {
-                    scorer.push_piece("", piece)?;
-                }
-            }
-            Entry::Record(record) => {
-                waiting_bytes += record.fields.bytes();
-                let context = record.fields.string("context").map_err(|problem| reader.lines.error(problem))?;
-                let line = Line { text: &record.text, context: &context.unwrap_or_default(), eos };
-                scorer.push(line, Echo::Fields(record.fields))?;
-            }
-            Entry::Gap => {}
+    let mut replies = Replies::new(model.vocabulary());
+    for ready in model.score_text(text, &scoring)? {
+        for scored in ready? {
+            replies.answer(scored, output)?;
         }
-        if !reader.lines.line_is_ready() || waiting_bytes > MAX_WAITING_BYTES {
-            waiting_bytes = 0;
-            scorer.flush()?;
-        }
-        scorer.recipient.output.flush()?;
+        output.flush()?;
     }
-    Ok(found_lines)
+    replies.warn_of_oov();
+    Ok(())
 }

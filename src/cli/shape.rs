@@ -4,11 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use gcnn::{Config, Gate, Layers, Preset, ShapeChanges};
 
-use super::output::{grouped, note};
-use crate::error::{Result, ensure};
-use crate::model::{Config, Layers, PRESETS, Preset};
-use crate::tape::{Gate, MAX_VOCAB_SIZE};
+use crate::output::{grouped, note};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Shape")]
@@ -44,61 +42,35 @@ fn width(text: &str) -> Result<usize, std::num::ParseIntError> {
 }
 
 fn preset_parser() -> impl TypedValueParser<Value = &'static Preset> {
-    PossibleValuesParser::new(PRESETS.iter().map(|preset| preset.name)).try_map(|name| Preset::named(&name))
+    PossibleValuesParser::new(Preset::all().iter().map(|preset| preset.name)).try_map(|name| Preset::named(&name))
 }
 
 impl ShapeArgs {
-    /// Whether any of these flags was given.
-    pub fn is_given(&self) -> bool {
-        let ShapeArgs { preset, embed, layers, lstm, cutoffs, gate, no_weight_norm, tied } = self;
-        let body = embed.is_some() || layers.is_some() || lstm.is_some();
-        preset.is_some() || body || cutoffs.is_some() || gate.is_some() || *no_weight_norm || tied.is_some()
+    pub fn changes(&self) -> ShapeChanges {
+        let mut changes = ShapeChanges::default();
+        changes.preset = self.preset;
+        changes.embed = self.embed;
+        changes.layers = self.layers.clone().or(self.lstm.clone().map(Layers::Lstm));
+        changes.cutoffs = self.cutoffs.clone().map(|cutoffs| cutoffs.0);
+        changes.gate = self.gate;
+        changes.weight_norm = self.no_weight_norm.then_some(false);
+        changes.tied = self.tied;
+        changes
     }
 
-    /// The preset that the other flags change: `small`, unless one is named.
-    pub fn base(&self) -> &'static Preset {
-        self.preset.unwrap_or_else(|| Preset::named("small").expect("small is a preset"))
-    }
-
-    /// Refuses a shape that no vocabulary could fit, before the vocabulary is known.
-    pub fn check(&self) -> Result<()> {
-        self.fit(MAX_VOCAB_SIZE).map(drop)
-    }
-
-    /// The checked shape. A preset's cutoffs are fitted to the vocabulary, with a note; those of `--cutoffs` must fit.
-    pub fn resolve(&self, vocab_size: usize) -> Result<Config> {
-        let (config, wanted) = (self.fit(vocab_size)?, self.base().config().cutoffs);
-        if self.cutoffs.is_none() && config.cutoffs != wanted {
+    /// Says so if `config`, which these flags have made of a preset, has lost some of the preset's cutoffs.
+    pub fn note_fitted_cutoffs(&self, config: &Config, vocab_size: usize) {
+        let changes = self.changes();
+        let wanted = changes.base().config().cutoffs;
+        if !changes.is_empty() && self.cutoffs.is_none() && config.cutoffs != wanted {
             note(format_args!(
                 "note: the cutoffs of {} ({}) are fitted to this shape and a vocabulary of {} words: {}",
-                self.base().name,
+                changes.base().name,
                 Cutoffs(wanted),
                 grouped(vocab_size),
                 Cutoffs(config.cutoffs.clone()),
             ));
         }
-        Ok(config)
-    }
-
-    fn fit(&self, vocab_size: usize) -> Result<Config> {
-        self.change(self.base().config(), vocab_size)
-    }
-
-    /// `config` as the flags other than `--preset` change it.
-    pub fn change(&self, mut config: Config, vocab_size: usize) -> Result<Config> {
-        config.embed = self.embed.unwrap_or(config.embed);
-        config.layers = self.layers.clone().or(self.lstm.clone().map(Layers::Lstm)).unwrap_or(config.layers);
-        config.gate = self.gate.unwrap_or(config.gate);
-        config.weight_norm &= !self.no_weight_norm;
-        config.tied = self.tied.unwrap_or(config.tied);
-        match &self.cutoffs {
-            Some(Cutoffs(cutoffs)) => config.cutoffs.clone_from(cutoffs),
-            None => config.fit_cutoffs(vocab_size),
-        }
-        let is_lstm = matches!(config.layers, Layers::Lstm(_));
-        ensure!(!is_lstm || self.gate.is_none(), "--gate applies to convolutions, and this model is an LSTM");
-        config.network(vocab_size)?;
-        Ok(config)
     }
 }
 
@@ -138,15 +110,18 @@ mod tests {
         shape: ShapeArgs,
     }
 
-    fn fit(flags: &[&str], vocab_size: usize) -> Result<Config> {
-        Flags::parse_from(["gcnn"].iter().chain(flags)).shape.fit(vocab_size)
+    fn fit(flags: &[&str], vocab_size: usize) -> gcnn::Result<Config> {
+        Flags::parse_from(["gcnn"].iter().chain(flags)).shape.changes().resolve(vocab_size)
     }
 
     #[test]
     fn flags_change_the_preset() {
         let config = fit(&["--preset", "GCNN-8", "--embed", "7", "--gate", "gtu", "--no-weight-norm"], 60_000).unwrap();
-        let preset = Config::preset("gcnn-8").unwrap();
-        assert_eq!(config, Config { embed: 7, gate: Gate::Gtu, weight_norm: false, ..preset });
+        let mut expected = Config::preset("gcnn-8").unwrap();
+        expected.embed = 7;
+        expected.gate = Gate::Gtu;
+        expected.weight_norm = false;
+        assert_eq!(config, expected);
         let config = fit(&["--lstm", "32, 16", "--cutoffs", "10, 20"], 100).unwrap();
         assert_eq!((config.layers, config.cutoffs), (Layers::Lstm(vec![32, 16]), vec![10, 20]));
     }

@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::shape::{Cutoffs, ShapeArgs};
-use crate::error::{Error, Result};
-use crate::model::{Config, Description, Layers, Preset};
-use crate::tape::Network;
+use gcnn::{Config, Description, Error, Layers, Network, Preset, Result, ShapeChanges};
+
+use crate::shape::{Cutoffs, ShapeArgs};
 
 #[derive(clap::Args)]
 pub(super) struct SubjectArgs {
@@ -30,16 +29,17 @@ pub(super) struct Subject {
 
 impl SubjectArgs {
     pub fn resolve(&self) -> Result<Subject> {
+        let changes = self.shape.changes();
         let named = match &self.model {
             Some(model) => Subject::open(model)?,
-            None => Subject { preset: self.shape.preset, ..Subject::of_preset(self.shape.base()) },
+            None => Subject { preset: changes.preset, ..Subject::of_preset(changes.base()) },
         };
         let vocab_size = self.vocab_size.unwrap_or(named.vocab_size);
-        let config = match self.model {
-            Some(_) => self.shape.change(named.config.clone(), vocab_size)?,
-            None => self.shape.resolve(vocab_size)?,
-        };
-        let unchanged = ShapeArgs::default().change(named.config, vocab_size);
+        let config = changes.apply(named.config.clone(), vocab_size)?;
+        if self.model.is_none() {
+            self.shape.note_fitted_cutoffs(&config, vocab_size);
+        }
+        let unchanged = ShapeChanges::default().apply(named.config, vocab_size);
         let name = if unchanged.is_ok_and(|unchanged| unchanged == config) { named.name } else { describe(&config) };
         Ok(Subject { name, preset: named.preset, config, vocab_size })
     }
@@ -58,7 +58,7 @@ impl Subject {
     }
 
     fn of_preset(preset: &'static Preset) -> Subject {
-        let vocab_size = preset.benchmark.vocab_size;
+        let vocab_size = preset.vocab_size();
         Subject { name: preset.name.to_owned(), preset: Some(preset), config: preset.config(), vocab_size }
     }
 

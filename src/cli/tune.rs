@@ -2,18 +2,17 @@
 
 use std::path::PathBuf;
 
+use gcnn::Result;
+use gcnn::bench::tune::{Findings, LaunchContest, Tuner, WholePlan};
+use gcnn::bench::{Size, Task, Tuning};
 use serde_json::json;
 
-use super::bench::{positive, setting, with_setting};
-use super::device::{HardwareArgs, announce};
-use super::output::{Output, grouped};
-use super::progress::Progress;
-use super::subject::SubjectArgs;
-use super::table::{Table, duration, ratio};
-use crate::backend::tuning::{Task, Tuning};
-use crate::bench::Size;
-use crate::bench::tune::{Findings, LaunchContest, Tuner, WholePlan};
-use crate::error::Result;
+use crate::bench::{positive, setting, with_setting};
+use crate::device::{HardwareArgs, announce};
+use crate::output::{Output, grouped};
+use crate::progress::Progress;
+use crate::subject::SubjectArgs;
+use crate::table::{Table, duration, ratio};
 
 const EXAMPLES: &str = "\
 A table applies to batches of about the size that it was timed on. Pass it to other commands with --tuning.
@@ -51,7 +50,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let subject = args.subject.resolve()?;
     Tuning::check_destination(&args.out)?;
     let mut tuner = Tuner::new(subject.network()?, &args.device.options())?;
-    let info = tuner.engine.info().clone();
+    let info = tuner.engine.device().clone();
     announce(&info);
 
     let mut table = Tuning::new(tuner.card.clone());
@@ -106,7 +105,8 @@ fn describe(findings: &Findings) -> String {
             winner.map(|winner| duration(winner.seconds)).unwrap_or_default(),
         ]);
     }
-    let (formula, winner) = (findings.plans.formula(), findings.plans.winner());
+    let formula = findings.plans.formula();
+    let winner = findings.plans.winner();
     format!(
         "{}\n\n{table}\nA batch takes {} by the formula, and {} by the table ({} as fast), which has {}.",
         title(findings.task, findings.size),

@@ -13,7 +13,8 @@ use crate::error::{Result, ensure};
 use crate::random::derive;
 
 /// What a model sees before a line's first word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Mode {
@@ -24,7 +25,7 @@ pub enum Mode {
     /// What suits the job. Evaluating and generating follow the mode that the model was trained in, and scoring starts
     /// each line afresh. Training needs one of the other two.
     #[serde(skip_deserializing)]
-    #[value(skip)]
+    #[cfg_attr(feature = "cli", value(skip))]
     Auto,
 }
 
@@ -94,10 +95,10 @@ pub(crate) struct Batches<'a> {
 impl<'a> Batches<'a> {
     /// Batches of at most `batch_tokens` targets. A window longer than that is shortened to it.
     pub fn new(split: &'a Split, order: Order, batch_tokens: usize, seed: u64) -> Result<Batches<'a>> {
-        ensure!(batch_tokens > 0, "--batch-tokens must be at least 1");
+        ensure!(batch_tokens > 0, "a batch needs at least one token");
         ensure!(
             !matches!(order, Order::Windows { window: 0 } | Order::Lanes { window: 0 }),
-            "--window must be at least 1"
+            "a window needs at least one token"
         );
         let batch_tokens = (batch_tokens as u64).min(split.tokens());
         Ok(Batches { split, order, batch_tokens, seed: derive(seed, SHUFFLE_STREAM) })

@@ -20,7 +20,8 @@ const VERSION: u32 = 2;
 const MOST_TOKENS_VERIFIED_AT_OPEN: u64 = 1 << 24;
 
 /// A part of a corpus.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum SplitName {
@@ -139,8 +140,8 @@ impl Dataset {
     }
 
     /// Whether `path` is a folder for [`Dataset::open`].
-    pub(crate) fn is_prepared(path: &Path) -> bool {
-        path.join(MANIFEST).exists()
+    pub fn is_prepared(path: impl AsRef<Path>) -> bool {
+        path.as_ref().join(MANIFEST).exists()
     }
 
     pub(super) fn write_manifest(&self, out: &mut dyn Write) -> io::Result<()> {

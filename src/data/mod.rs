@@ -12,6 +12,7 @@ mod permutation;
 mod prepare;
 mod shard;
 mod split_files;
+mod text_options;
 
 pub use batch::Batch;
 pub(crate) use batch::{NO_TARGET, Segment};
@@ -22,6 +23,7 @@ pub use prepare::{PrepareOptions, Progress};
 pub(crate) use shard::SourceText;
 pub use shard::Split;
 pub(crate) use split_files::split_files;
+pub use text_options::{TextOptions, TokenizerChoice};
 
 pub(crate) use crate::stored::{parse_json, read_json};
 pub(crate) use crate::text::LineReader;

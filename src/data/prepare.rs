@@ -12,7 +12,7 @@ use super::shard::Split;
 use super::shard::writer::ShardWriter;
 use super::split_files::split_files;
 use crate::atomic::Staged;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, ensure_setting};
 use crate::text::{MARKERS, STDIN, Subwords, TextFormat, Tokenizer, Unit, Vocabulary, is_fairseq_data};
 
 /// The text of a dataset, and how its vocabulary is chosen. Any file may be compressed, and one may be `-`, for stdin.
@@ -43,7 +43,7 @@ pub struct PrepareOptions {
 }
 
 /// How much of the text has been read.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
     /// The bytes read so far, over all files.
@@ -105,13 +105,17 @@ impl PrepareOptions {
         ensure!(!self.train.is_empty(), "there is no training file");
         ensure!(
             self.vocabulary.is_none() || (self.max_vocab.is_none() && self.min_count <= 1),
-            "--vocab keeps a vocabulary as it is, so it cannot go with --max-vocab or --min-count"
+            "a vocabulary that is given stays as it is, so it cannot be limited by size or by count"
         );
-        ensure!(
-            self.max_vocab.is_none_or(|size| size > MARKERS.len()),
-            "--max-vocab must be at least 5: it includes {}",
-            MARKERS.join(" ")
-        );
+        if let Some(size) = self.max_vocab {
+            let markers = MARKERS.join(" ");
+            ensure_setting!(
+                size > MARKERS.len(),
+                "preparing",
+                "max_vocab" = size,
+                "at least 5, as it includes {markers}"
+            );
+        }
         ensure!(
             self.tokenizer_file.is_none() || (self.max_vocab.is_none() && self.min_count <= 1),
             "a tokenizer's file brings all of its pieces, so the vocabulary cannot be limited by size or by count"

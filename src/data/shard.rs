@@ -173,7 +173,7 @@ impl Split {
         if self.header.vocabulary_hash != vocabulary.hash() || size != wanted {
             let problem = format!(
                 "was prepared with another vocabulary ({size} words) than the one in use ({wanted} words); \
-                 prepare the text again with --vocab"
+                 prepare the text again with the one in use"
             );
             return Err(Error::file(&self.path, problem));
         }

@@ -76,7 +76,9 @@ impl Probe {
             Probe::Update => Outcome::updates(engine, &batch),
             Probe::States => continued(engine),
             Probe::FusedBlock { .. } => Outcome::scores(engine, &batch),
-            _ => Ok(Outcome { logprobs: engine.score(&batch)?, ..Outcome::gradients(engine, &batch, DROPOUT)? }),
+            Probe::Convolution | Probe::FewTokens | Probe::Tail { .. } | Probe::Lstm => {
+                Ok(Outcome { logprobs: engine.score(&batch)?, ..Outcome::gradients(engine, &batch, DROPOUT)? })
+            }
         }
     }
 
@@ -84,7 +86,9 @@ impl Probe {
         match self {
             Probe::FewTokens => batch(&[19]),
             Probe::Lstm => batch(&[5, 1, 6, 3, 6, 2]),
-            _ => batch(&[131, 1, 20]),
+            Probe::Convolution | Probe::Tail { .. } | Probe::Update | Probe::States | Probe::FusedBlock { .. } => {
+                batch(&[131, 1, 20])
+            }
         }
     }
 
@@ -125,7 +129,8 @@ fn block(tape: &mut Tape, name: &str, input: Tensor, layers: &[(usize, usize)], 
 }
 
 fn batch(lengths: &[usize]) -> Batch {
-    let (mut batch, mut rng) = (Batch::new(), Rng::new(1));
+    let mut batch = Batch::new();
+    let mut rng = Rng::new(1);
     for &length in lengths {
         let tokens: Vec<u32> = (0..=length).map(|_| rng.below(VOCAB_SIZE as u64) as u32).collect();
         batch.push_at(batch.rows() as u64, &tokens[..length], &tokens[1..]);
@@ -135,7 +140,8 @@ fn batch(lengths: &[usize]) -> Batch {
 
 /// Three sequences in pieces, one of them of single tokens, and then the distribution of their next words.
 fn continued(engine: &mut Engine) -> Result<Outcome> {
-    let (mut states, mut logprobs) = (vec![None; 3], Vec::new());
+    let mut states = vec![None; 3];
+    let mut logprobs = Vec::new();
     for lengths in [[5, 1, 2], [1, 1, 1], [2, 6, 1]] {
         engine.score_from(&batch(&lengths), &mut states, &mut logprobs)?;
     }

@@ -1,11 +1,12 @@
 //! Perplexity, in memory that does not grow with the text.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
 use serde::Serialize;
 
 use super::Scoring;
+use super::evaluation_text::{Source, TextToEvaluate};
 use super::packer::Packer;
 use crate::data::{Mode, SourceText, Split, TextFormat, Vocabulary};
 use crate::error::Result;
@@ -76,48 +77,73 @@ impl Model {
         self.evaluate_reader(reader, scoring, &mut |_| {})
     }
 
-    /// `progress` is given the result so far after each batch.
-    pub(crate) fn evaluate_split(
+    /// Evaluates a file or a split of a folder, as `gcnn eval` does. `progress` is given the result so far after each
+    /// batch.
+    pub fn evaluate_with_progress(
+        &self,
+        text: TextToEvaluate,
+        scoring: &Scoring,
+        mut progress: impl FnMut(Evaluation),
+    ) -> Result<Evaluation> {
+        match text.source {
+            Source::Prepared(dataset, name) => {
+                self.evaluate_split(dataset.split(name).expect("the split was found"), scoring, &mut progress)
+            }
+            Source::Text(reader) => self.evaluate_reader(*reader, scoring, &mut progress),
+        }
+    }
+
+    fn evaluate_split(
         &self,
         split: &Split,
         scoring: &Scoring,
         progress: &mut dyn FnMut(Evaluation),
     ) -> Result<Evaluation> {
-        let evaluation = self.evaluate_lines(split, 0..split.lines(), scoring, progress)?;
+        let mut watch = |so_far| {
+            progress(so_far);
+            ControlFlow::Continue(())
+        };
+        let evaluation = self.evaluate_lines(split, 0..split.lines(), scoring, &mut watch)?.expect("nothing stops it");
         Ok(Evaluation { oov: split.oov(), ..evaluation }.of_text(split.source()))
     }
 
-    /// Some lines of a split, as tokens alone. In stream mode they first get their context from those before.
+    /// Evaluates some lines of a split, as tokens alone, unless `progress` breaks. In stream mode they first get their
+    /// context from those before.
     pub(crate) fn evaluate_lines(
         &self,
         split: &Split,
         lines: Range<u64>,
         scoring: &Scoring,
-        progress: &mut dyn FnMut(Evaluation),
-    ) -> Result<Evaluation> {
+        progress: &mut dyn FnMut(Evaluation) -> ControlFlow<()>,
+    ) -> Result<Option<Evaluation>> {
         split.check_vocabulary(self.vocabulary())?;
-        let mut tally = Tally::new(self, scoring, progress)?;
+        let mut tally = Tally::new(self, scoring)?;
         if scoring.mode.or(self.mode()) == Mode::Stream && lines.start > 0 {
-            let (start, context) = (split.line(lines.start)?.start, self.lock().network().context());
-            let first = context.map_or(0, |context| start.saturating_sub(context as u64));
+            let start = split.line(lines.start)?.start;
+            let first = self.network().context().map_or(0, |context| start.saturating_sub(context as u64));
             tally.packer.push(split.ids(first..start)?, 0..0)?;
         }
         for index in lines {
             let line = split.ids(split.line(index)?)?;
-            let parts = line.len().div_ceil(PART_TOKENS);
-            line.chunks(PART_TOKENS).zip(1..).try_for_each(|(part, number)| tally.add(part, number == parts))?;
+            let part_tokens = scoring.batch_tokens.min(PART_TOKENS);
+            let parts = line.len().div_ceil(part_tokens);
+            for (part, number) in line.chunks(part_tokens).zip(1..) {
+                let so_far = tally.add(part, number == parts)?;
+                if so_far.is_some_and(|so_far| progress(so_far).is_break()) {
+                    return Ok(None);
+                }
+            }
         }
-        tally.finish()
+        tally.finish().map(Some)
     }
 
-    /// `progress` is given the result so far after each batch.
-    pub(crate) fn evaluate_reader(
+    fn evaluate_reader(
         &self,
         mut reader: TextReader,
         scoring: &Scoring,
         progress: &mut dyn FnMut(Evaluation),
     ) -> Result<Evaluation> {
-        let mut tally = Tally::new(self, scoring, progress)?;
+        let mut tally = Tally::new(self, scoring)?;
         let vocabulary = self.vocabulary();
         let mut source = SourceText::default();
         let mut oov = 0;
@@ -131,7 +157,10 @@ impl Model {
                 oov += 1;
             });
             ids.extend(piece.ends_line.then_some(Vocabulary::EOS));
-            tally.add(&ids, piece.ends_line)
+            if let Some(so_far) = tally.add(&ids, piece.ends_line)? {
+                progress(so_far);
+            }
+            Ok(())
         };
         while reader.next_pieces(&mut add)? {}
         let evaluation = tally.finish()?;
@@ -144,30 +173,26 @@ impl Model {
 
 struct Tally<'a> {
     packer: Packer<'a>,
-    progress: &'a mut dyn FnMut(Evaluation),
     tokens: u64,
     lines: u64,
     logprob: f64,
 }
 
 impl<'a> Tally<'a> {
-    fn new(model: &'a Model, scoring: &Scoring, progress: &'a mut dyn FnMut(Evaluation)) -> Result<Tally<'a>> {
+    fn new(model: &'a Model, scoring: &Scoring) -> Result<Tally<'a>> {
         let packer = Packer::new(model, &Scoring { mode: scoring.mode.or(model.mode()), ..*scoring })?;
-        Ok(Tally { packer, progress, tokens: 0, lines: 0, logprob: 0.0 })
+        Ok(Tally { packer, tokens: 0, lines: 0, logprob: 0.0 })
     }
 
-    fn add(&mut self, ids: &[u32], ends_line: bool) -> Result<()> {
+    /// Returns the result so far, if a batch has ended.
+    fn add(&mut self, ids: &[u32], ends_line: bool) -> Result<Option<Evaluation>> {
         if ends_line {
             self.lines += 1;
             self.packer.push(ids, 0..ids.len())?;
         } else {
             self.packer.push_unfinished(ids, 0..ids.len())?;
         }
-        if !self.packer.logprobs.is_empty() {
-            let so_far = self.collect();
-            (self.progress)(so_far);
-        }
-        Ok(())
+        Ok((!self.packer.logprobs.is_empty()).then(|| self.collect()))
     }
 
     fn finish(mut self) -> Result<Evaluation> {

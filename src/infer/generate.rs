@@ -5,7 +5,7 @@ use std::slice;
 use super::State;
 use super::next_word::{Candidate, likelier_first};
 use crate::data::{Mode, Vocabulary};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure_setting};
 use crate::model::Model;
 use crate::random::Rng;
 
@@ -46,14 +46,13 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Refuses what generating would, without a model.
+    pub fn check(&self) -> Result<()> {
         let Sampling { temperature, top_k, top_p, .. } = *self;
-        ensure!(
-            temperature.is_finite() && temperature >= 0.0,
-            "the temperature must be 0 or more, and finite, not {temperature}"
-        );
-        ensure!(top_p > 0.0 && top_p <= 1.0, "top-p must be above 0 and at most 1, not {top_p}");
-        ensure!(top_k != Some(0), "top-k must be at least 1");
+        let is_usable = temperature.is_finite() && temperature >= 0.0;
+        ensure_setting!(is_usable, "generating", "temperature" = temperature, "0 or more, and finite");
+        ensure_setting!(top_p > 0.0 && top_p <= 1.0, "generating", "top_p" = top_p, "above 0 and at most 1");
+        ensure_setting!(top_k != Some(0), "generating", "top_k" = 0, "at least 1");
         Ok(())
     }
 }
@@ -76,8 +75,8 @@ impl Model {
     }
 }
 
-/// Yields each generated word with the model's log-probability of it.
-pub(crate) struct Generator<'a> {
+/// Yields each generated token with the model's log-probability of it, as soon as it is drawn.
+pub struct Generator<'a> {
     model: &'a Model,
     /// Its `tokens` counts down.
     sampling: Sampling,
@@ -91,21 +90,27 @@ pub(crate) struct Generator<'a> {
 }
 
 impl Iterator for Generator<'_> {
-    type Item = Result<Candidate>;
+    type Item = Result<(u32, f32)>;
 
     fn next(&mut self) -> Option<Result<Candidate>> {
         self.sampling.tokens = self.sampling.tokens.checked_sub(1)?;
-        Some(self.catch_up().and_then(|()| self.sample()).inspect(|&(word, _)| self.unread.push(word)))
+        let drawn = self.catch_up().and_then(|()| self.sample());
+        if let Ok((word, _)) = drawn {
+            self.unread.push(word);
+        }
+        Some(drawn)
     }
 }
 
 impl<'a> Generator<'a> {
+    /// Starts on the tokens that [`Model::generate`] would return.
     pub fn new(model: &'a Model, prompt: &str, sampling: &Sampling) -> Result<Generator<'a>> {
         sampling.check()?;
         let (unread, _) = model.vocabulary().encode_prompt(prompt);
         let state = model.start()?;
         let restart = (sampling.mode.unwrap_or(Mode::Auto).or(model.mode()) == Mode::Sentence).then(|| state.clone());
-        let (barred, rng) = (model.vocabulary().never_sampled(), Rng::new(sampling.seed));
+        let barred = model.vocabulary().never_sampled();
+        let rng = Rng::new(sampling.seed);
         Ok(Generator { model, sampling: *sampling, barred, rng, state, unread, restart })
     }
 
@@ -192,5 +197,5 @@ fn draw(candidates: &[Candidate], temperature: f64, rng: &mut Rng) -> Result<Can
     let bounds: Vec<f64> = candidates.iter().map(add).collect();
     let point = rng.uniform() * total;
     let drawn = candidates.iter().zip(bounds).find(|&(_, bound)| point < bound);
-    drawn.map(|(&candidate, _)| candidate).ok_or_else(|| Error::Invalid("the model's scores are not finite".into()))
+    drawn.map(|(&candidate, _)| candidate).ok_or(Error::NotFinite)
 }

@@ -1,19 +1,21 @@
 //! Using a trained model: perplexity, scores of lines, incremental states and generated text.
 
 mod evaluate;
+mod evaluation_text;
 mod generate;
 mod lines;
 mod next_word;
 mod packer;
+mod scored_text;
 mod scoring;
 mod state;
 #[cfg(test)]
 mod tests;
 
 pub use evaluate::Evaluation;
-pub(crate) use generate::Generator;
-pub use generate::{Generated, Sampling};
+pub use evaluation_text::TextToEvaluate;
+pub use generate::{Generated, Generator, Sampling};
 pub use lines::{Line, Score};
-pub(crate) use lines::{LineScorer, Recipient};
+pub use scored_text::{Label, ScoredText, TextScores, TextToScore};
 pub use scoring::{Oov, Scoring};
 pub use state::State;

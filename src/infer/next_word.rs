@@ -20,8 +20,11 @@ impl Model {
     /// For each pair, the natural-log probability that the word follows the state. A state is computed once however
     /// often it comes, and only with the tails of the softmax that hold its words.
     pub fn score_next<'a>(&self, candidates: impl IntoIterator<Item = (&'a State, u32)>) -> Result<Vec<f32>> {
-        let (mut index_of, mut states, mut asked) = (HashMap::new(), Vec::new(), Vec::new());
-        let (mut logprobs, size) = (Vec::new(), self.vocabulary().len());
+        let mut index_of = HashMap::new();
+        let mut states = Vec::new();
+        let mut asked = Vec::new();
+        let mut logprobs = Vec::new();
+        let size = self.vocabulary().len();
         for (state, word) in candidates {
             ensure!((word as usize) < size, "the token id {word} is outside the vocabulary of {size} words");
             let carried = self.carried(state)?;

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::slice;
 
 use super::Scoring;
-use crate::backend::{Carried, PendingScores};
+use crate::backend::{Carried, PendingScores, are_finite};
 use crate::data::{Batch, Mode, NO_TARGET, Segment, Vocabulary};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::Model;
 
 /// A batch is either whole sentences, which need no state and so take the backends' fast path, or one piece of a
@@ -19,9 +19,11 @@ pub(super) struct Packer<'a> {
     carried: Option<Carried>,
     /// The batch that a GPU works on while the next is built.
     running: Option<PendingScores>,
+    /// Whether a batch has given a score that is not finite.
+    has_failed: bool,
     /// While a line is being pushed in parts, its last token so far.
     unfinished: Option<u32>,
-    /// Those of the batches that have run, in order. The owner takes them out.
+    /// The log-probabilities of the batches that have run, in order. The owner takes them out.
     pub logprobs: Vec<f32>,
 }
 
@@ -36,6 +38,7 @@ impl<'a> Packer<'a> {
             batch: Batch::new(),
             carried: None,
             running: None,
+            has_failed: false,
             unfinished: None,
             logprobs: Vec::new(),
         })
@@ -108,6 +111,10 @@ impl<'a> Packer<'a> {
 
     /// `goes_on` says that the next batch continues this one's sequence.
     fn run(&mut self, goes_on: bool) -> Result<()> {
+        // Later scores would be taken for those of the batch that had none.
+        if self.has_failed {
+            return Err(Error::NotFinite);
+        }
         if self.batch.rows() > 0 {
             let states = if goes_on || self.carried.is_some() { slice::from_mut(&mut self.carried) } else { &mut [] };
             let started = self.model.lock().start_scoring(&self.batch, states)?;
@@ -126,7 +133,14 @@ impl<'a> Packer<'a> {
 
     fn finish_running(&mut self) -> Result<()> {
         let Some(scores) = self.running.take() else { return Ok(()) };
-        self.model.lock().finish_scoring(scores, &mut self.logprobs)
+        let first = self.logprobs.len();
+        self.model.lock().finish_scoring(scores, &mut self.logprobs)?;
+        if !are_finite(&self.logprobs[first..]) {
+            self.logprobs.truncate(first);
+            self.has_failed = true;
+            return Err(Error::NotFinite);
+        }
+        Ok(())
     }
 
     fn room(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use crate::backend::MAX_BATCH_ROWS;
 use crate::data::Mode;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure_setting};
 
 /// Just under one wave of fused bottleneck blocks on an H100.
 pub(super) const DEFAULT_BATCH_TOKENS: usize = 16_000;
@@ -20,7 +20,8 @@ pub struct Scoring {
 }
 
 /// What a word outside the vocabulary costs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Oov {
     /// The unknown token and the word's spelling, so that a score is the probability of the text.
@@ -37,9 +38,15 @@ impl Default for Scoring {
 }
 
 impl Scoring {
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Refuses what scoring would, without a model.
+    pub fn check(&self) -> Result<()> {
         let tokens = self.batch_tokens;
-        ensure!((1..=MAX_BATCH_ROWS).contains(&tokens), "a batch holds 1 to {MAX_BATCH_ROWS} tokens, not {tokens}");
+        ensure_setting!(
+            (1..=MAX_BATCH_ROWS).contains(&tokens),
+            "scoring",
+            "batch_tokens" = tokens,
+            "1 to {MAX_BATCH_ROWS}"
+        );
         Ok(())
     }
 }

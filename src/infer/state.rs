@@ -25,7 +25,8 @@ use crate::model::Model;
 /// ```
 #[derive(Clone)]
 pub struct State {
-    model: u64,
+    /// The version of the engine that made it.
+    version: u64,
     carried: Carried,
 }
 
@@ -50,20 +51,22 @@ impl Model {
     }
 
     fn step<'a>(&self, segments: impl IntoIterator<Item = (Option<&'a State>, &'a [u32])>) -> Result<Vec<State>> {
-        let (mut batch, mut states) = (Batch::new(), Vec::new());
+        let mut batch = Batch::new();
+        let mut states = Vec::new();
         for (state, words) in segments {
             states.push(state.map(|state| self.carried(state).cloned()).transpose()?);
             batch.push_at(0, words, &[]);
         }
-        self.lock().score_from(&batch, &mut states, &mut Vec::new())?;
-        let state =
-            |left: Option<Carried>| State { model: self.identity(), carried: left.expect("a segment leaves one") };
-        Ok(states.into_iter().map(state).collect())
+        let mut engine = self.lock();
+        engine.score_from(&batch, &mut states, &mut Vec::new())?;
+        let version = engine.version();
+        Ok(states.into_iter().map(|left| State { version, carried: left.expect("a segment leaves one") }).collect())
     }
 
     /// No state reaches a backend without passing here.
     pub(super) fn carried<'a>(&self, state: &'a State) -> Result<&'a Carried> {
-        ensure!(state.model == self.identity(), "the state was made by another model, or before its engine was used");
+        let is_current = state.version == self.lock().version();
+        ensure!(is_current, "the state was made by another model, or before the parameters changed");
         Ok(&state.carried)
     }
 }

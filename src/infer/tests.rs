@@ -54,7 +54,8 @@ fn packing_changes_no_score() {
     let texts = [("", "a b c"), ("", ""), ("l k j i h g f e d", "1 2"), ("a\n", "5 4 3 2 1 0 a b c d e\nf"), ("b", "")];
     for model in models() {
         for (mode, eos) in [Mode::Sentence, Mode::Stream].into_iter().flat_map(|mode| [(mode, true), (mode, false)]) {
-            let (mut ids, mut expected) = (Vec::new(), Vec::new());
+            let mut ids = Vec::new();
+            let mut expected = Vec::new();
             for (context, text) in texts {
                 ids.extend(model.vocabulary().encode_prompt(context).0);
                 let mut logprobs = Vec::new();
@@ -199,7 +200,8 @@ fn sampling_follows_the_distribution_that_was_asked_for() {
 
 #[test]
 fn states_of_other_weights_and_unknown_ids_are_errors() {
-    let (mut model, other) = (gcnn(), gcnn());
+    let mut model = gcnn();
+    let other = gcnn();
     let state = model.start().unwrap();
     assert!(model.advance([(&state, 24)]).is_err() && model.score_next([(&state, 24)]).is_err());
     assert!(model.advance([]).unwrap().is_empty() && model.score_next([]).unwrap().is_empty());

@@ -10,13 +10,13 @@ use serde_json::json;
 use super::{Config, Notes, TensorFile};
 use crate::atomic::Staged;
 use crate::data::{Mode, Vocabulary, read_json};
-use crate::error::{Error, Result};
+use crate::error::{Error, Occupant, Result};
 use crate::tape::Network;
 use crate::tensor::Array;
 
-/// It is written last, so a folder that has it is complete.
+/// This file is written last, so a folder that has it is complete.
 const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
 const VERSION: u32 = 1;
 
 /// The weights' notes of what they belong to.
@@ -33,8 +33,11 @@ struct ConfigFile {
 
 /// All of a model but its weights. It needs no device.
 #[derive(Clone, Debug)]
-pub(crate) struct Description {
+#[non_exhaustive]
+pub struct Description {
+    /// The model's shape.
     pub config: Config,
+    /// The words that the model knows.
     pub vocabulary: Arc<Vocabulary>,
     /// The mode that the model was trained in.
     pub mode: Mode,
@@ -42,19 +45,26 @@ pub(crate) struct Description {
 
 impl Description {
     /// Whether `folder` holds a model, sound or not.
-    pub fn exists(folder: &Path) -> bool {
-        folder.join(CONFIG).exists()
+    pub fn exists(folder: impl AsRef<Path>) -> bool {
+        folder.as_ref().join(CONFIG).exists()
+    }
+
+    /// Whether `folder` has each of a model's files.
+    pub(crate) fn is_complete(folder: &Path) -> bool {
+        [CONFIG, WEIGHTS, Vocabulary::FILE_NAME].iter().all(|name| folder.join(name).exists())
     }
 
     /// Refuses a `folder` in which a save would replace something.
-    pub fn check_vacant(folder: &Path) -> Result<()> {
+    pub(crate) fn check_vacant(folder: &Path) -> Result<()> {
         match [CONFIG, WEIGHTS].into_iter().find(|name| folder.join(name).exists()) {
             Some(name) => Err(Error::file(folder, format!("already holds a model or a run: it has a {name}"))),
             None => Ok(()),
         }
     }
 
-    pub fn open(folder: &Path) -> Result<Description> {
+    /// Reads the shape and the vocabulary of the model in `folder`.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Description> {
+        let folder = folder.as_ref();
         if !folder.metadata().map_err(Error::io(folder))?.is_dir() {
             return Err(Error::file(
                 folder,
@@ -71,12 +81,18 @@ impl Description {
         Ok(description)
     }
 
+    /// What the model computes.
     pub fn network(&self) -> Result<Network> {
         self.config.network(self.vocabulary.len())
     }
 
+    /// Checks that the weights in `folder` are whole and this model's.
+    pub fn check_weights(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.open_weights(folder.as_ref()).map(drop)
+    }
+
     /// Maps the weights in `folder`, and checks that they are whole and this model's.
-    pub fn open_weights(&self, folder: &Path) -> Result<TensorFile> {
+    pub(crate) fn open_weights(&self, folder: &Path) -> Result<TensorFile> {
         let path = folder.join(WEIGHTS);
         let file = TensorFile::open(&path)?;
         let is_other_shape = |note: &String| serde_json::from_str::<Config>(note).ok().as_ref() != Some(&self.config);
@@ -92,7 +108,7 @@ impl Description {
 
     /// Writes the model whose parameters `read` gives. Over an earlier save only the weights and the mode can change,
     /// and each is in one file, so the folder opens at every moment.
-    pub fn save(&self, folder: &Path, read: impl FnMut(&str) -> Result<Array>) -> Result<()> {
+    pub(crate) fn save(&self, folder: &Path, read: impl FnMut(&str) -> Result<Array>) -> Result<()> {
         // A prepared folder has a vocabulary too, which its shards need.
         let has_vocabulary = folder.join(Vocabulary::FILE_NAME).exists();
         if has_vocabulary && Vocabulary::load(folder)?.hash() != self.vocabulary.hash() {
@@ -102,20 +118,41 @@ impl Description {
         if path.exists() && read_json::<ConfigFile>(&path, VERSION)?.shape != self.config {
             return Err(Error::file(folder, "already holds a model of another shape"));
         }
+        // Weights without a shape beside them are either of a first save that was killed, or another program's.
+        let weights = folder.join(WEIGHTS);
+        let is_ours = || TensorFile::open(&weights).is_ok_and(|file| file.notes.contains_key(SHAPE_NOTE));
+        if weights.exists() && !path.exists() && !is_ours() {
+            return Err(Error::Occupied { folder: folder.to_owned(), occupant: Occupant::File(WEIGHTS) });
+        }
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
         let notes = Notes::from([
             (SHAPE_NOTE.to_owned(), json!(self.config).to_string()),
             (VOCABULARY_NOTE.to_owned(), self.vocabulary_note()),
         ]);
         // The small files are on the disk before the weights get their name, so a full disk leaves no half of a model.
+        let staged = self.stage_small_files(folder)?;
+        TensorFile::write(&weights, &self.network()?.parameters(), &notes, read)?;
+        staged.into_iter().try_for_each(Staged::commit)
+    }
+
+    /// Checks the weights in `folder`, and writes the model's other files if any is missing.
+    pub(crate) fn complete(&self, folder: &Path) -> Result<()> {
+        self.check_weights(folder)?;
+        if Description::is_complete(folder) {
+            return Description::open(folder).map(drop);
+        }
+        self.stage_small_files(folder)?.into_iter().try_for_each(Staged::commit)
+    }
+
+    fn stage_small_files(&self, folder: &Path) -> Result<Vec<Staged>> {
         let mut staged = Vec::new();
-        if !has_vocabulary {
-            staged.push(Staged::holding(&folder.join(Vocabulary::FILE_NAME), |out| self.vocabulary.write(out))?);
+        let vocabulary = folder.join(Vocabulary::FILE_NAME);
+        if !vocabulary.exists() {
+            staged.push(Staged::holding(&vocabulary, |out| self.vocabulary.write(out))?);
         }
         let file = ConfigFile { version: VERSION, mode: self.mode, shape: self.config.clone() };
-        staged.push(Staged::holding(&path, |out| writeln!(out, "{:#}", json!(file)))?);
-        TensorFile::write(&folder.join(WEIGHTS), &self.network()?.parameters(), &notes, read)?;
-        staged.into_iter().try_for_each(Staged::commit)
+        staged.push(Staged::holding(&folder.join(CONFIG), |out| writeln!(out, "{:#}", json!(file)))?);
+        Ok(staged)
     }
 
     fn vocabulary_note(&self) -> String {

@@ -36,11 +36,10 @@ pub fn import_fairseq(
     vocabulary: impl Into<Arc<Vocabulary>>,
     out: impl AsRef<Path>,
 ) -> Result<()> {
-    import(checkpoint.as_ref(), vocabulary.into(), out.as_ref()).map(drop)
+    import(checkpoint.as_ref(), vocabulary.into(), out.as_ref())
 }
 
-/// Does what [`import_fairseq`] does, and says what it wrote.
-pub(crate) fn import(path: &Path, vocabulary: Arc<Vocabulary>, out: &Path) -> Result<Description> {
+fn import(path: &Path, vocabulary: Arc<Vocabulary>, out: &Path) -> Result<()> {
     Description::check_vacant(out)?;
     let checkpoint = Checkpoint::open(path)?;
     let source = Source::new(&checkpoint, path)?;
@@ -56,8 +55,7 @@ pub(crate) fn import(path: &Path, vocabulary: Arc<Vocabulary>, out: &Path) -> Re
             return Err(source.error(format!("holds values that are not finite in {name}")));
         }
     }
-    description.save(out, |name| source.read(name))?;
-    Ok(description)
+    description.save(out, |name| source.read(name))
 }
 
 struct Source<'a> {
@@ -95,8 +93,8 @@ impl<'a> Source<'a> {
             (has("decoder.embed_positions."), "positional embeddings"),
             // A tied output layer is the only linear map that is not weight-normalised.
             (self.is_normalized() && self.tensors.contains_key("decoder.fc3.weight"), "tied embeddings"),
-            (self.setting("add_bos_token").and_then(Value::as_bool) == Some(true), "--add-bos-token"),
-            (residual_variance.is_some_and(|value| value != 0.5), "a --normalization-constant other than 0.5"),
+            (self.setting("add_bos_token").and_then(Value::as_bool) == Some(true), "fairseq's add_bos_token"),
+            (residual_variance.is_some_and(|value| value != 0.5), "a normalization_constant other than 0.5"),
             (is_adaptive && !has("decoder.adaptive_softmax.tail."), "an adaptive softmax without a tail"),
             (
                 is_adaptive && !has("decoder.adaptive_softmax.version"),

@@ -10,25 +10,27 @@ mod lstm;
 mod notation;
 mod output;
 mod presets;
+mod shape_changes;
 mod tensor_file;
 mod torch;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use config::Config;
-pub(crate) use folder::Description;
-pub(crate) use import::import;
+pub use folder::Description;
+pub(crate) use folder::WEIGHTS;
 pub use import::import_fairseq;
 pub use layer::Layer;
 pub use layers::Layers;
-pub(crate) use presets::{PRESETS, Preset};
+pub use presets::Preset;
+pub use shape_changes::ShapeChanges;
 pub(crate) use tensor_file::{Notes, TensorFile};
 
-use crate::backend::{Engine, Options, Store};
+use crate::backend::{DeviceInfo, Engine, Options, Store};
 use crate::data::{Mode, Vocabulary};
 use crate::error::Result;
+use crate::tape::Network;
 
 /// A language model on a device: a shape, a vocabulary and weights. Threads can share one, and take turns on the
 /// device.
@@ -38,8 +40,7 @@ use crate::error::Result;
 ///
 /// # let folder = tempfile::tempdir().unwrap();
 /// let vocabulary = Vocabulary::open("tests/fixtures/fairseq/adaptive/dict.txt", None)?;
-/// let mut model = Model::new(Config::preset("tiny")?, vocabulary, &Options::default())?;
-/// model.engine().initialize(1, 0.0)?;
+/// let model = Model::new(Config::preset("tiny")?, vocabulary, &Options::default())?;
 /// model.save(&folder)?;
 ///
 /// let loaded = Model::load(&folder, &Options::default())?;
@@ -51,8 +52,18 @@ use crate::error::Result;
 pub struct Model {
     description: Description,
     engine: Mutex<Engine>,
-    /// Stands for these weights on this device, so that a state of others is recognised.
-    identity: u64,
+    /// Where the weights came from, and the engine's version for which that holds.
+    provenance: (Provenance, u64),
+}
+
+/// Where a model's weights came from, which decides how a run starts from them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Provenance {
+    /// Nobody has chosen them.
+    New,
+    Loaded,
+    /// The caller has set or trained them through the engine.
+    Set,
 }
 
 const _: fn() = || {
@@ -61,30 +72,36 @@ const _: fn() = || {
 };
 
 impl Model {
-    /// A model to be trained, in sentence mode. Its parameters are zero until [`Engine::initialize`] draws them.
+    /// A model to be trained, in sentence mode, with random weights.
     pub fn new(config: Config, vocabulary: impl Into<Arc<Vocabulary>>, options: &Options) -> Result<Model> {
-        Model::blank(Description { config, vocabulary: vocabulary.into(), mode: Mode::Sentence }, options)
+        let description = Description { config, vocabulary: vocabulary.into(), mode: Mode::Sentence };
+        let engine = Engine::new(description.network()?, options)?;
+        Ok(Model::around(engine, description, Provenance::New))
     }
 
     /// Opens a folder written by [`Model::save`], by training or by importing.
     pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Model> {
-        Model::load_described(Description::open(folder.as_ref())?, folder.as_ref(), options)
+        Model::load_described(Description::open(&folder)?, folder, options)
     }
 
-    /// As [`Model::load`], for a caller that has already opened the folder's description.
-    pub(crate) fn load_described(description: Description, folder: &Path, options: &Options) -> Result<Model> {
-        let weights = description.open_weights(folder)?;
-        let mut model = Model::blank(description, options)?;
-        let engine = model.engine();
+    /// As [`Model::load`], for a caller that has opened the folder's description to check its input first.
+    pub fn load_described(description: Description, folder: impl AsRef<Path>, options: &Options) -> Result<Model> {
+        let weights = description.open_weights(folder.as_ref())?;
+        let mut engine = Engine::blank(description.network()?, options)?;
         for (name, shape) in engine.network().parameters() {
             engine.write(Store::Values, &name, &shape, &weights.values(&name)?)?;
         }
-        Ok(model)
+        Ok(Model::around(engine, description, Provenance::Loaded))
     }
 
-    fn blank(description: Description, options: &Options) -> Result<Model> {
-        let engine = Mutex::new(Engine::new(description.network()?, options)?);
-        Ok(Model { description, engine, identity: new_identity() })
+    /// A model of zeros for a run, which draws its weights or restores them.
+    pub(crate) fn blank(description: Description, options: &Options) -> Result<Model> {
+        let engine = Engine::blank(description.network()?, options)?;
+        Ok(Model::around(engine, description, Provenance::New))
+    }
+
+    fn around(engine: Engine, description: Description, provenance: Provenance) -> Model {
+        Model { description, provenance: (provenance, engine.version()), engine: Mutex::new(engine) }
     }
 
     /// Writes the model to `folder`, which is made if need be. An earlier save of the same shape and vocabulary is
@@ -97,6 +114,21 @@ impl Model {
     /// The model's shape.
     pub fn config(&self) -> &Config {
         &self.description.config
+    }
+
+    /// All of the model but its weights.
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// What the model computes.
+    pub fn network(&self) -> Arc<Network> {
+        self.lock().shared_network()
+    }
+
+    /// What the model runs on and, if that is the CPU for want of a GPU, why.
+    pub fn device(&self) -> DeviceInfo {
+        self.lock().device().clone()
     }
 
     /// The words that the model knows.
@@ -114,9 +146,8 @@ impl Model {
         self.description.mode = mode.or(self.description.mode);
     }
 
-    /// The engine, to read, set or train the parameters. Since they may change, earlier states are no longer accepted.
+    /// The engine, to read, set or train the parameters. States stay valid until the parameters change.
     pub fn engine(&mut self) -> &mut Engine {
-        self.identity = new_identity();
         self.engine.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -125,12 +156,8 @@ impl Model {
         self.engine.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn identity(&self) -> u64 {
-        self.identity
+    pub(crate) fn provenance(&self) -> Provenance {
+        let (provenance, version) = self.provenance;
+        if self.lock().version() == version { provenance } else { Provenance::Set }
     }
-}
-
-fn new_identity() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    NEXT.fetch_add(1, Ordering::Relaxed)
 }

@@ -4,10 +4,12 @@ use super::{Config, Layers};
 use crate::error::{Error, Result};
 use crate::tape::Gate;
 
+/// A named shape. [`Recipe::for_preset`](crate::train::Recipe::for_preset) has the recipe that goes with it.
 #[derive(Debug)]
-pub(crate) struct Preset {
+pub struct Preset {
+    /// Its name, in lower case.
     pub name: &'static str,
-    pub benchmark: Benchmark,
+    pub(crate) benchmark: Benchmark,
     embed: usize,
     body: Body,
     softmax: Softmax,
@@ -38,7 +40,7 @@ const PENN_TREEBANK: Benchmark = Benchmark { name: "Penn Treebank", vocab_size: 
 const WIKITEXT_103: Benchmark = Benchmark { name: "WikiText-103", vocab_size: 267_735 };
 const BILLION_WORD: Benchmark = Benchmark { name: "Billion Word", vocab_size: 793_471 };
 
-pub(crate) const PRESETS: &[Preset] = &[
+const PRESETS: &[Preset] = &[
     Preset { name: "tiny", benchmark: BUILT_IN, embed: 32, body: Body::Gcnn("[(64,4)]*4"), softmax: Softmax::Full },
     Preset {
         name: "small",
@@ -126,7 +128,12 @@ pub(crate) const PRESETS: &[Preset] = &[
 ];
 
 impl Preset {
-    /// Ignores case, since the paper writes `GCNN-8B`.
+    /// Every preset.
+    pub fn all() -> &'static [Preset] {
+        PRESETS
+    }
+
+    /// Finds a preset. It ignores case, since the paper writes `GCNN-8B`.
     pub fn named(name: &str) -> Result<&'static Preset> {
         let found = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name));
         found.ok_or_else(|| Error::Invalid(format!("{name:?} is not a preset: use one of {}", Preset::names())))
@@ -137,6 +144,17 @@ impl Preset {
         PRESETS.iter().map(|preset| preset.name).collect::<Vec<_>>().join(", ")
     }
 
+    /// The name of the corpus that it is sized for.
+    pub fn corpus(&self) -> &'static str {
+        self.benchmark.name
+    }
+
+    /// The size of that corpus's vocabulary.
+    pub fn vocab_size(&self) -> usize {
+        self.benchmark.vocab_size
+    }
+
+    /// Its shape.
     pub fn config(&self) -> Config {
         let layers = match self.body {
             Body::Gcnn(notation) => notation.parse().expect("a preset's layers are well formed"),

@@ -37,6 +37,8 @@ pub(crate) struct TensorFile {
     data_start: usize,
     header: Metadata,
     pub notes: Notes,
+    /// A file that another program wrote has none.
+    pub checksum: Option<String>,
 }
 
 impl TensorFile {
@@ -73,7 +75,8 @@ impl TensorFile {
             .map_err(|cause| Error::file(path, format!("is truncated or damaged: {cause}")))?;
         let mut notes: Notes = header.metadata().clone().into_iter().flatten().collect();
         let stored = notes.remove(CHECKSUM);
-        let file = TensorFile { path: path.to_owned(), map, data_start: size_of::<u64>() + length, header, notes };
+        let data_start = size_of::<u64>() + length;
+        let file = TensorFile { path: path.to_owned(), map, data_start, header, notes, checksum: stored.clone() };
         // Other programs write no checksum, and none of our notes.
         if stored.is_none() && file.notes.keys().any(|key| key.starts_with(NOTE_PREFIX)) {
             return Err(Error::file(path, format!("is damaged or was edited: it has lost its {CHECKSUM}")));

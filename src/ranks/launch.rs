@@ -1,10 +1,11 @@
-//! Which rank this process is, from `--gpus` or the environment that torchrun or `srun` gave it.
+//! Which rank this process is, from a job's `gpus` or the environment that torchrun or `srun` gave it.
 
 use sysinfo::System;
 
-use crate::error::{Error, Result, ensure};
+use crate::backend::{Device, Options, cuda};
+use crate::error::{Error, Result, ensure, ensure_setting};
 
-/// Holds the rank and the invitation of a process that `--gpus` started.
+/// Holds the rank and the invitation of a process that rank 0 started.
 pub(super) const CHILD_VARIABLE: &str = "GCNN_CHILD_RANK";
 pub(super) const LOOPBACK: &str = "127.0.0.1";
 /// SLURM numbers the shells of `sbatch` and `salloc` from here. They are not tasks of `srun`.
@@ -15,14 +16,14 @@ const FIRST_SPECIAL_STEP: usize = 0xffff_fff0;
 pub(crate) struct Launch {
     pub rank: usize,
     pub size: usize,
-    /// Among the ranks on its machine.
+    /// Its place among the ranks on its machine.
     pub local_rank: usize,
     pub(super) origin: Origin,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Origin {
-    /// `--gpus`: this process starts the others.
+    /// This process starts the others.
     Parent,
     Child {
         invitation: String,
@@ -38,22 +39,24 @@ pub(super) enum Origin {
 }
 
 impl Launch {
-    /// `None` for a process that is on its own, without `--gpus` or a launcher.
+    /// `None` for a process that is on its own, without `gpus` or a launcher.
     pub fn detect(gpus: Option<usize>) -> Result<Option<Launch>> {
         Launch::read(gpus, &|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
 
     pub(super) fn read(gpus: Option<usize>, variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Launch>> {
+        ensure_setting!(gpus != Some(0), "training", "gpus" = 0, "at least 1");
         if let Some((size, child)) = gpus.zip(variable(CHILD_VARIABLE)) {
             let (rank, invitation) = child.split_once(' ').unwrap_or_default();
-            let (rank, origin) = (parse(CHILD_VARIABLE, rank)?, Origin::Child { invitation: invitation.into() });
+            let rank = parse(CHILD_VARIABLE, rank)?;
+            let origin = Origin::Child { invitation: invitation.into() };
             return Ok(Some(Launch { rank, size, local_rank: rank, origin }));
         }
         match (Launch::of_launcher(variable)?, gpus) {
-            (Some(launch @ Launch { size: 2.., .. }), Some(_)) => Err(Error::Invalid(format!(
-                "the launcher has started {} ranks, each for one GPU: leave out --gpus",
-                launch.size
-            ))),
+            (Some(Launch { size: size @ 2.., .. }), Some(_)) => {
+                let reason = format!("the launcher has started {size} ranks, each for one GPU");
+                Err(Error::inapplicable("training", "gpus", reason))
+            }
             (_, Some(size)) => Ok(Some(Launch { rank: 0, size, local_rank: 0, origin: Origin::Parent })),
             (launch, None) => Ok(launch),
         }
@@ -90,9 +93,28 @@ impl Launch {
         Ok(Some(Launch { rank, size, local_rank, origin: Origin::Launcher { job, host, is_local } }))
     }
 
-    /// Whether `--gpus` started this process, whose parent then speaks for it.
+    /// Whether rank 0 started this process, and so speaks for it.
     pub fn is_child(&self) -> bool {
         matches!(self.origin, Origin::Child { .. })
+    }
+
+    /// Returns `options` with this rank's GPU. For a rank, `auto` is never the CPU.
+    pub fn choose_device(&self, options: Options) -> Result<Options> {
+        if !matches!(options.device, Device::Auto | Device::Cuda(0)) {
+            if self.size == 1 {
+                return Ok(options);
+            }
+            let reason =
+                format!("{} ranks cannot share {}; CUDA_VISIBLE_DEVICES chooses their GPUs", self.size, options.device);
+            return Err(Error::inapplicable("training", "device", reason));
+        }
+        let visible =
+            cuda::device_count().map_err(|cause| Error::Device(format!("every rank needs a GPU: {cause}")))?;
+        let device = Device::Cuda(self.gpu(visible)?);
+        if self.size > 1 {
+            cuda::probe_nccl()?;
+        }
+        Ok(Options { device, ..options })
     }
 
     /// This rank's GPU among the `visible` ones. A launcher may show each rank only its own.
@@ -100,7 +122,12 @@ impl Launch {
         if let Origin::Launcher { .. } = self.origin {
             return Ok(if visible == 1 { 0 } else { self.local_rank });
         }
-        ensure!(self.size <= visible, "--gpus is {}, but the driver shows only {visible}", self.size);
+        ensure_setting!(
+            self.size <= visible,
+            "training",
+            "gpus" = self.size,
+            "at most the {visible} that the driver shows"
+        );
         Ok(self.local_rank)
     }
 }

@@ -49,7 +49,7 @@ struct Greeting {
 
 impl Launch {
     /// Waits for all ranks. They must see the same `folder`. See [`Team::watch`] for `give_up`.
-    pub fn meet(&self, folder: &Path, give_up: fn(&str) -> !) -> Result<Arc<Team>> {
+    pub fn meet(&self, folder: &Path, give_up: Option<super::GiveUp>) -> Result<Arc<Team>> {
         if self.size == 1 {
             return Ok(Team::alone());
         }
@@ -91,7 +91,8 @@ impl Launch {
         invitation: &Invitation,
         children: &mut Children,
     ) -> Result<Vec<Connection>> {
-        let (mut admitted, start) = (BTreeMap::new(), Instant::now());
+        let mut admitted = BTreeMap::new();
+        let start = Instant::now();
         while let Some(missing) = (1..self.size).find(|rank| !admitted.contains_key(rank)) {
             if start.elapsed() > PATIENCE {
                 return Err(failure(format!("rank {missing} did not come in {} seconds", PATIENCE.as_secs())));
@@ -184,7 +185,8 @@ fn hear(stream: TcpStream) -> io::Result<(Connection, Greeting)> {
     stream.set_nonblocking(false)?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(GREETING_TIME))?;
-    let (mut reader, mut line) = (BufReader::new(stream.try_clone()?), String::new());
+    let mut reader = BufReader::new(stream.try_clone()?);
+    let mut line = String::new();
     reader.by_ref().take(MAX_GREETING_BYTES).read_line(&mut line)?;
     // Heartbeats begin only when the last rank has come.
     stream.set_read_timeout(Some(PATIENCE + LONGEST_SILENCE))?;

@@ -5,6 +5,7 @@
 
 mod launch;
 mod meeting;
+mod membership;
 
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::TcpStream;
@@ -16,6 +17,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub(crate) use launch::Launch;
+pub(crate) use membership::Membership;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -28,6 +30,9 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 /// How long a rank has to end by itself once another is lost.
 const GRACE: Duration = Duration::from_secs(20);
+
+/// Ends the process, given the reason.
+pub(crate) type GiveUp = fn(&str) -> !;
 
 /// One line of JSON on a connection.
 #[derive(Serialize, Deserialize)]
@@ -53,7 +58,7 @@ struct Link {
 pub(crate) struct Team {
     pub rank: usize,
     pub size: usize,
-    /// On rank 0, to each other rank in order. On those, to rank 0.
+    /// Rank 0 has a link to each other rank, in order, and those have one to rank 0.
     links: Vec<Link>,
     loss: Arc<OnceLock<Loss>>,
     has_ended: AtomicBool,
@@ -80,7 +85,9 @@ impl Team {
     fn new(rank: usize, size: usize, connections: Vec<meeting::Connection>, children: Children) -> Arc<Team> {
         let loss = Arc::new(OnceLock::new());
         let link = |(index, (stream, reader))| {
-            let (peer, loss, (sender, inbox)) = (if rank == 0 { index + 1 } else { 0 }, loss.clone(), channel());
+            let peer = if rank == 0 { index + 1 } else { 0 };
+            let loss = loss.clone();
+            let (sender, inbox) = channel();
             thread::spawn(move || loss.set(listen(peer, reader, &sender)).is_ok());
             Link { stream: Mutex::new(stream), inbox: Mutex::new(inbox) }
         };
@@ -115,6 +122,12 @@ impl Team {
         self.exchange(own)?.swap_remove(0).ok_or_else(|| Error::Device("the ranks are out of step".into()))
     }
 
+    /// Returns the sum of every rank's value, with the same bits on each.
+    pub fn sum(&self, own: f64) -> Result<f64> {
+        // The values travel as bits, since JSON has no NaN.
+        Ok(self.exchange(own.to_bits())?.into_iter().map(f64::from_bits).sum())
+    }
+
     /// Fails once another rank has.
     pub fn check(&self) -> Result<()> {
         self.loss.get().map_or(Ok(()), |loss| Err(Error::Device(loss.reason.clone())))
@@ -132,7 +145,8 @@ impl Team {
         let is_first = self.loss.get().is_none_or(|loss| loss.reason != own);
         self.send(&Message::Failed(if is_first { format!("rank {} failed: {own}", self.rank) } else { own.clone() }));
         // The device may fail because a rank has died, a moment before its connection says so.
-        let (start, may_follow) = (Instant::now(), self.size > 1 && matches!(error, Error::Device(_)));
+        let may_follow = self.size > 1 && matches!(error, Error::Device(_));
+        let start = Instant::now();
         while may_follow && self.loss.get().is_none() && start.elapsed() < HEARTBEAT {
             thread::sleep(POLL);
         }
@@ -153,15 +167,17 @@ impl Team {
 
     /// Starts the heartbeat. A call into NCCL or the driver can wait for a dead rank for ever, so if one is lost and
     /// this rank does not end, `give_up` is called with the reason and must end the process.
-    fn watch(self: &Arc<Self>, give_up: fn(&str) -> !) {
+    fn watch(self: &Arc<Self>, give_up: Option<GiveUp>) {
         let team = self.clone();
         thread::spawn(move || {
             let mut lost_at = None;
             while !team.has_ended.load(Relaxed) {
-                match team.loss.get() {
-                    Some(loss) if lost_at.get_or_insert_with(Instant::now).elapsed() > GRACE => give_up(&loss.reason),
-                    _ => team.send(&Message::Alive),
+                if let Some((loss, give_up)) = team.loss.get().zip(give_up)
+                    && lost_at.get_or_insert_with(Instant::now).elapsed() > GRACE
+                {
+                    give_up(&loss.reason);
                 }
+                team.send(&Message::Alive);
                 thread::sleep(HEARTBEAT);
             }
         });
@@ -199,7 +215,7 @@ fn listen(peer: usize, mut reader: BufReader<TcpStream>, inbox: &Sender<Value>) 
             Err(_) => break "has ended unexpectedly".to_owned(),
         }
     };
-    Loss { reason: format!("rank {peer} {how}; --resume goes on from the last checkpoint"), explained: false }
+    Loss { reason: format!("rank {peer} {how}; the run can be resumed from its last checkpoint"), explained: false }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -53,7 +53,7 @@ fn a_task_that_sees_one_gpu_takes_it() {
     let launch = read(None, SRUN).unwrap().unwrap();
     assert_eq!([1, 8].map(|visible| launch.gpu(visible).unwrap()), [0, 3]);
     let error = read(Some(2), "").unwrap().unwrap().gpu(1).unwrap_err();
-    assert_eq!(error.to_string(), "--gpus is 2, but the driver shows only 1");
+    assert_eq!(error.to_string(), "training: gpus must be at most the 1 that the driver shows, not 2");
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn an_environment_that_makes_no_sense_is_refused() {
         (None, "RANK=2 WORLD_SIZE=2", "rank 2 of only 2"),
         (None, "RANK=first WORLD_SIZE=2", "RANK is \"first\""),
         (None, "SLURM_STEP_ID=0", "no SLURM_PROCID"),
-        (Some(8), TORCHRUN, "leave out --gpus"),
+        (Some(8), TORCHRUN, "gpus cannot be used here"),
     ] {
         let error = read(gpus, environment).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
@@ -71,13 +71,14 @@ fn an_environment_that_makes_no_sense_is_refused() {
 
 fn meet(folder: &Path, rank: usize) -> Arc<Team> {
     let origin = Origin::Launcher { job: "job".into(), host: Some("127.0.0.1".into()), is_local: true };
-    Launch { rank, size: 3, local_rank: rank, origin }.meet(folder, |reason| panic!("{reason}")).unwrap()
+    Launch { rank, size: 3, local_rank: rank, origin }.meet(folder, None).unwrap()
 }
 
 /// Each of three ranks' results.
 fn on_three_ranks<T: Send>(work: impl Fn(&Team) -> T + Sync) -> [T; 3] {
     let folder = tempfile::tempdir().unwrap();
-    let (folder, work) = (folder.path(), &work);
+    let folder = folder.path();
+    let work = &work;
     thread::scope(|scope| {
         [0, 1, 2].map(|rank| scope.spawn(move || work(&meet(folder, rank)))).map(|rank| rank.join().unwrap())
     })
@@ -85,16 +86,18 @@ fn on_three_ranks<T: Send>(work: impl Fn(&Team) -> T + Sync) -> [T; 3] {
 
 #[test]
 fn an_invitation_of_another_version_is_refused() {
-    let (folder, listener) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let newer = json!({"version": 2, "host": "127.0.0.1", "port": listener.local_addr().unwrap().port(), "secret": 1});
     let launch = Launch { rank: 1, size: 2, local_rank: 1, origin: Origin::Child { invitation: newer.to_string() } };
-    let error = launch.meet(folder.path(), |reason| panic!("{reason}")).err().unwrap().to_string();
+    let error = launch.meet(folder.path(), None).err().unwrap().to_string();
     assert!(error.contains("another version of gcnn"), "{error}");
 }
 
 #[test]
 fn an_invitation_from_an_earlier_start_misleads_nobody() {
-    let (folder, stranger) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let stranger = TcpListener::bind("127.0.0.1:0").unwrap();
     let stale = json!({"version": 1, "host": "127.0.0.1", "port": stranger.local_addr().unwrap().port(), "secret": 1});
     fs::write(meeting::invitation_path(folder.path(), "job"), stale.to_string()).unwrap();
     let gather = |rank| {

@@ -4,7 +4,7 @@
 //! of the fused operation that computes it, and the last also applies the residual's scale and the gate's derivative.
 //! So the backward pass of a residual, gated layer is two matrix products and nothing else.
 
-use super::program::{Backprop, Buffer, FusedOp, GateGradient, Program, Shape};
+use super::program::{Backprop, Buffer, BufferShape, FusedOp, GateGradient, Program};
 
 /// The gradient of one fused operation's output, as far as it is known.
 #[derive(Clone, Copy, Default)]
@@ -83,7 +83,7 @@ impl Backward<'_> {
             gate.gradient = self.program.add_buffer(self.program.buffers[gate.preactivations]);
         }
         if backprop.gate.is_none() || skip_needs_sum {
-            backprop.sum = Some(self.program.add_buffer(Shape { width, parts: 1 }));
+            backprop.sum = Some(self.program.add_buffer(BufferShape { width, parts: 1 }));
         }
         self.settle(buffer, backprop.sum, backprop.gate.map(|gate| gate.gradient));
         backprop

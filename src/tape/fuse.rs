@@ -5,7 +5,7 @@
 
 use super::gate::Gate;
 use super::network::{LstmWeights, Network, Op, OpId, WeightsId};
-use super::program::{Buffer, Dropped, Emit, FusedOp, Goal, Program, Residual, Shape};
+use super::program::{Buffer, BufferShape, Dropped, Emit, FusedOp, Goal, Program, Residual};
 
 /// Operations of the tape that become one [`FusedOp`].
 struct Group {
@@ -42,7 +42,7 @@ pub(super) fn forward(network: &Network, goal: Goal, program: &mut Program) -> B
 
     let mut buffer_of = vec![Buffer::MAX; network.ops.len()];
     for group in groups {
-        let shape = Shape { width: network.widths[group.result], parts: 1 };
+        let shape = BufferShape { width: network.widths[group.result], parts: 1 };
         let mut emit = Emit::default();
         if let Some((skip, scale)) = group.residual {
             emit.residual = Some(Residual { skip: buffer_of[skip], scale });
@@ -60,7 +60,7 @@ pub(super) fn forward(network: &Network, goal: Goal, program: &mut Program) -> B
             Core::Conv { input, weights, gate } => {
                 let mut preactivations = None;
                 if learns && gate.needs_preactivations() {
-                    preactivations = Some(program.add_buffer(Shape { parts: gate.parts(), ..shape }));
+                    preactivations = Some(program.add_buffer(BufferShape { parts: gate.parts(), ..shape }));
                 }
                 FusedOp::Conv { input: buffer_of[input], weights, gate, preactivations, emit }
             }

@@ -105,6 +105,11 @@ impl Softmax {
 }
 
 impl Network {
+    /// The number of words that it reads and predicts.
+    pub fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
     /// The number of trained values, gains and biases included.
     pub fn parameter_count(&self) -> usize {
         self.weights.iter().flat_map(|weights| weights.fields().map(|field| weights.len(field))).sum()

@@ -8,7 +8,7 @@ pub(crate) type Buffer = usize;
 
 /// A buffer has one row per token, of `parts` groups of `width` channels. Only pre-activations have several parts.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Shape {
+pub(crate) struct BufferShape {
     pub width: usize,
     pub parts: usize,
 }
@@ -25,7 +25,7 @@ pub(crate) enum Goal {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Program {
-    pub buffers: Vec<Shape>,
+    pub buffers: Vec<BufferShape>,
     pub fused_ops: Vec<FusedOp>,
 }
 
@@ -130,7 +130,7 @@ pub(crate) struct GateGradient {
 }
 
 impl Program {
-    pub(super) fn add_buffer(&mut self, shape: Shape) -> Buffer {
+    pub(super) fn add_buffer(&mut self, shape: BufferShape) -> Buffer {
         self.buffers.push(shape);
         self.buffers.len() - 1
     }

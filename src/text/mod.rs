@@ -21,7 +21,6 @@ pub(crate) use lines::{LineReader, STDIN};
 pub(crate) use piece::{Piece, has_words};
 pub use reader::TextFormat;
 pub(crate) use reader::{Entry, TextReader};
-pub(crate) use record::Fields;
 pub(crate) use size::TextSize;
 pub(crate) use source::without_compression_suffix;
 pub(crate) use subwords::Subwords;

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 use super::id_files;
 use super::lines::LineReader;
 use super::piece::{Piece, has_words};
@@ -11,7 +13,8 @@ use super::subwords::Subwords;
 use crate::error::Result;
 
 /// What each line of a file holds.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum TextFormat {
     /// JSON Lines with the field `text` if the file starts with a JSON object or is named so, and otherwise plain text.
@@ -26,7 +29,8 @@ pub enum TextFormat {
 }
 
 impl TextFormat {
-    pub(crate) const DEFAULT_FIELD: &str = "text";
+    /// The field of a JSON line that usually holds the text.
+    pub const DEFAULT_FIELD: &str = "text";
 }
 
 /// What one step of reading gives.

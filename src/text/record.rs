@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 const MOST_FIELDS_LISTED: usize = 12;
@@ -58,12 +58,6 @@ fn explain(line: &str, cause: &serde_json::Error) -> String {
     // serde_json's line number is always 1.
     let cause = cause.to_string().replace(" at line 1 column ", " at column ");
     format!("is not a JSON object: {cause}; {advice}")
-}
-
-impl Serialize for Fields {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
-    }
 }
 
 impl<'de> Deserialize<'de> for Fields {

@@ -18,7 +18,8 @@ pub(crate) const LINE_END: &str = "\n";
 const CHUNK_BYTES: usize = u64::BITS as usize;
 
 /// What counts as one token.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Unit {
@@ -32,7 +33,7 @@ pub enum Unit {
     /// A subword of a byte-level vocabulary that is learnt from the text; nothing is lost or unknown.
     Bpe,
     /// A subword as a `tokenizer.json` or a SentencePiece model cuts it.
-    #[value(skip)]
+    #[cfg_attr(feature = "cli", value(skip))]
     File,
 }
 

@@ -164,7 +164,7 @@ impl Vocabulary {
         kept.par_sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| seen.word(a.1).cmp(seen.word(b.1))));
         kept.truncate(max_size.map_or(usize::MAX, |size| size - MARKERS.len()));
         let size = MARKERS.len() + kept.len();
-        ensure!(size <= MAX_WORDS, "{size} words are past the vocabulary's limit of {MAX_WORDS}; use --max-vocab");
+        ensure!(size <= MAX_WORDS, "{size} words are past the vocabulary's limit of {MAX_WORDS}; keep fewer of them");
 
         let mut table = Vocabulary::marker_table(size);
         let mut new_ids = vec![Self::UNK; seen.len()];

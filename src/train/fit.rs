@@ -1,13 +1,11 @@
 //! Refuses training that will not fit in memory, before anything is allocated.
 
-use indicatif::HumanCount;
-
-use super::Recipe;
 use super::parts::Divider;
+use super::recipe::Recipe;
+use super::validation;
 use crate::backend::{Dropout, Learn, Room};
-use crate::data::{Batch, Batches, Cursor, Dataset, SplitName, Vocabulary};
-use crate::error::{Error, Result};
-use crate::infer::Scoring;
+use crate::data::{Batch, Batches, Cursor, Dataset, Mode, SplitName, Vocabulary};
+use crate::error::{Error, Remedy, Result};
 use crate::tape::Network;
 
 /// Batches differ a little, so the first few are looked at: up to this many, and this many tokens.
@@ -17,7 +15,7 @@ const SAMPLE_TOKENS: usize = 1 << 20;
 const MARGIN: usize = 16;
 
 /// The error gives the memory that is needed, and what to change.
-pub(crate) fn check_fit(
+pub(super) fn check_fit(
     room: &Room,
     network: &Network,
     dataset: &Dataset,
@@ -29,27 +27,22 @@ pub(crate) fn check_fit(
     if needed <= room.free_bytes {
         return Ok(());
     }
-    let megabytes = |bytes: usize| HumanCount(bytes.div_ceil(1_000_000) as u64);
-    let doubled =
-        std::iter::successors(Some(recipe.accumulate), |&passes| (passes < recipe.batch_tokens).then(|| 2 * passes));
-    let mut choices = doubled
-        .skip(1)
-        .map(|passes| passes.min(recipe.batch_tokens))
-        .take_while(|_| needs.parameters < room.free_bytes);
-    let advice = match choices.find(|&passes| needs.bytes(passes) <= room.free_bytes) {
-        Some(passes) => format!("use --accumulate {passes}, or a smaller --batch-tokens"),
-        None => format!(
-            "the parameters take {} MB of that; make the model smaller with --preset, --embed, {}, --cutoffs or \
-             --max-vocab",
-            megabytes(needs.parameters),
-            if network.context().is_some() { "--layers" } else { "--lstm, --window" }
-        ),
-    };
-    let (needed, free) = (megabytes(needed), megabytes(room.free_bytes));
-    Err(Error::Device(format!(
-        "training needs about {needed} MB of memory, and {} has {free} MB free: {advice}",
-        room.name()
-    )))
+    let mut remedy = Remedy::SmallerModel(needs.parameters);
+    let mut passes = recipe.accumulate;
+    while needs.parameters < room.free_bytes && passes < recipe.batch_tokens {
+        passes = (2 * passes).min(recipe.batch_tokens);
+        if needs.bytes(passes) <= room.free_bytes {
+            remedy = Remedy::Accumulate(passes);
+            break;
+        }
+    }
+    Err(Error::OutOfMemory {
+        operation: "training".to_owned(),
+        needed_bytes: needed,
+        free_bytes: room.free_bytes,
+        is_gpu: room.is_gpu(),
+        remedy,
+    })
 }
 
 pub(super) struct Needs<'a> {
@@ -59,20 +52,23 @@ pub(super) struct Needs<'a> {
     sample: Vec<Batch>,
     learn: Learn,
     parameters: usize,
-    validation: usize,
+    recipe: &'a Recipe,
+    ranks: usize,
+    validation_tokens: usize,
 }
 
 impl<'a> Needs<'a> {
-    pub fn new(room: &'a Room, network: &'a Network, dataset: &Dataset, recipe: &Recipe, ranks: usize) -> Result<Self> {
+    pub fn new(
+        room: &'a Room,
+        network: &'a Network,
+        dataset: &Dataset,
+        recipe: &'a Recipe,
+        ranks: usize,
+    ) -> Result<Self> {
         let order = recipe.order(network);
         let batches = Batches::new(dataset.train(), order, recipe.batch_tokens, recipe.seed)?;
         let mut sample = vec![Batch::new(); (SAMPLE_TOKENS / recipe.batch_tokens).clamp(1, SAMPLE_BATCHES)];
         sample.iter_mut().try_fold(Cursor::default(), |cursor, batch| batches.fill(cursor, batch))?;
-        let validation = dataset.split(SplitName::Valid).map_or(0, |split| {
-            let (mut batch, rows) = (Batch::new(), Scoring::default().batch_tokens.min(split.tokens() as usize));
-            vec![Vocabulary::EOS; rows].chunks(recipe.window).for_each(|ids| batch.push_at(0, ids, ids));
-            room.pass_bytes(network, &[batch], None)
-        });
         Ok(Needs {
             room,
             network,
@@ -85,21 +81,39 @@ impl<'a> Needs<'a> {
                 update: None,
             },
             parameters: room.parameter_bytes(network),
-            validation,
+            recipe,
+            ranks,
+            validation_tokens: dataset.split(SplitName::Valid).map_or(0, |split| split.tokens() as usize),
         })
     }
 
-    /// Of one rank, with at most this many passes to a step.
+    /// Returns what one rank takes, with at most this many passes to a step.
     pub fn bytes(&self, accumulate: usize) -> usize {
-        let (mut divider, mut parts) = (self.divider, Vec::new());
+        let mut divider = self.divider;
         divider.accumulate = accumulate;
+        let mut parts = Vec::new();
         for batch in &self.sample {
             for pass in 0..divider.passes(batch).min(SAMPLE_BATCHES) {
                 divider.fill(batch, 0, pass, parts.push_mut(Batch::new()));
             }
         }
-        let bytes =
-            self.parameters + self.room.pass_bytes(self.network, &parts, Some(&self.learn)).max(self.validation);
+        let training = self.room.pass_bytes(self.network, &parts, Some(&self.learn));
+        let bytes = self.parameters + training.max(self.validation_bytes(accumulate));
         bytes + bytes / MARGIN
+    }
+
+    /// The worst batch in sentence mode is one of empty lines.
+    fn validation_bytes(&self, accumulate: usize) -> usize {
+        let recipe = Recipe { accumulate, ..self.recipe.clone() };
+        let tokens = validation::batch_tokens(self.network, &recipe, self.ranks).min(self.validation_tokens);
+        if tokens == 0 {
+            return 0;
+        }
+        let segment_tokens = if recipe.mode == Mode::Sentence { 1 } else { tokens };
+        let mut batch = Batch::new();
+        for ids in vec![Vocabulary::EOS; tokens].chunks(segment_tokens) {
+            batch.push_at(0, ids, ids);
+        }
+        self.room.pass_bytes(self.network, &[batch], None)
     }
 }

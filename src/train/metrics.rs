@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::tensorboard::EventFile;
 use crate::atomic;
 use crate::error::{Error, Result};
-use crate::plot::{Axis, Chart, Line};
+use crate::plot::{Axis, Chart, Curve};
 
 /// More logged steps than this are averaged in groups for the curve.
 const MOST_POINTS: usize = 400;
@@ -18,7 +18,7 @@ const MOST_POINTS: usize = 400;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct StepMetrics {
-    /// From 1.
+    /// The step, counted from 1.
     pub step: u64,
     /// The mean negative log-probability of this step's targets, under dropout and before its update.
     pub loss: f64,
@@ -26,7 +26,7 @@ pub struct StepMetrics {
     pub grad_norm: f64,
     /// The learning rate.
     pub lr: f32,
-    /// Since the last logged step, without the time of validations and checkpoints.
+    /// The speed since the last logged step, without the time of validations and checkpoints.
     pub tokens_per_second: f64,
     /// The model's matrix products over the same time, in 10¹² operations a second. The line leaves it out.
     #[serde(skip)]
@@ -39,11 +39,11 @@ pub struct StepMetrics {
 pub struct Validation {
     /// The step that it followed.
     pub step: u64,
-    /// That step's epoch, from 1.
+    /// That step's epoch, counted from 1. Fine-tuning validates its start as step 0 of epoch 0.
     pub epoch: u64,
     /// The mean negative log-probability of the validation text.
     pub valid_loss: f64,
-    /// Its exponential.
+    /// The exponential of that loss.
     pub valid_perplexity: f64,
 }
 
@@ -59,7 +59,7 @@ pub(super) struct Metrics {
     file: File,
     path: PathBuf,
     events: EventFile,
-    /// Step and loss.
+    /// Each point of these two curves is a step and its loss.
     training: Vec<(f64, f64)>,
     validation: Vec<(f64, f64)>,
 }
@@ -104,7 +104,10 @@ impl Metrics {
     pub fn log_validation(&mut self, validation: &Validation) -> Result<()> {
         let Validation { step, valid_loss, valid_perplexity, .. } = *validation;
         self.validation.push((step as f64, valid_loss));
-        self.events.log(step, &[("valid_loss", valid_loss), ("valid_perplexity", valid_perplexity)])?;
+        // An event file keeps step 0 for its own opening, so the start of a fine-tuning is only in the other views.
+        if step > 0 {
+            self.events.log(step, &[("valid_loss", valid_loss), ("valid_perplexity", valid_perplexity)])?;
+        }
         self.append(validation)
     }
 
@@ -127,9 +130,9 @@ impl Metrics {
             }),
             x: Axis { label: "step", logarithmic: false },
             y: Axis { label: "loss (nats per token)", logarithmic: false },
-            lines: vec![
-                Line { label: "training".into(), points: training, dotted: false },
-                Line { label: "validation".into(), points: self.validation.clone(), dotted: true },
+            curves: vec![
+                Curve { label: "training".into(), points: training, dotted: false },
+                Curve { label: "validation".into(), points: self.validation.clone(), dotted: true },
             ],
         };
         chart.save(path)

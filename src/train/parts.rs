@@ -61,7 +61,8 @@ impl Divider {
     /// Fills `part`, and returns the segments that it has whole. A part with nothing to do gets one row without a
     /// target, since its rank must still take part in the step.
     pub fn fill(&self, batch: &Batch, rank: usize, pass: usize, part: &mut Batch) -> Range<usize> {
-        let (passes, live) = (self.passes(batch), batch.segments.len());
+        let passes = self.passes(batch);
+        let live = batch.segments.len();
         let own = |total| share(total, rank * passes + pass, self.ranks * passes);
         let first_from = |row: usize| batch.segments.partition_point(|segment| segment.rows.start < row);
         let rows = own(batch.rows());
@@ -71,7 +72,9 @@ impl Divider {
             Cut::Lanes { count } => own(count).start.min(live)..own(count).end.min(live),
         };
         part.clear();
-        batch.segments[whole.clone()].iter().for_each(|segment| copy(batch, segment, segment.rows.clone(), 0, part));
+        for segment in &batch.segments[whole.clone()] {
+            copy(batch, segment, segment.rows.clone(), 0, part);
+        }
         if let Cut::Rows { overlap } = self.cut {
             for segment in &batch.segments[first_from(rows.start + 1) - 1..first_from(rows.end)] {
                 let own = segment.rows.start.max(rows.start)..segment.rows.end.min(rows.end);

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Schedule;
+use super::schedule::Schedule;
 use crate::backend::{MAX_BATCH_ROWS, Step};
 use crate::data::{Mode, Order};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure_setting};
 use crate::model::Preset;
 use crate::tape::Network;
 
@@ -56,7 +56,7 @@ pub struct Recipe {
     pub weight_decay: f32,
     /// The share of channels that each dropout removes.
     pub dropout: f32,
-    /// Decides the order of the data and the dropout masks.
+    /// Decides a new model's weights, the order of the data and the dropout masks.
     pub seed: u64,
     /// The steps between lines of the metrics.
     pub log_every: u64,
@@ -141,25 +141,26 @@ impl Recipe {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        ensure!(self.epochs.is_some() || self.steps.is_some(), "training needs an end: give --epochs or --steps");
-        ensure!(self.mode != Mode::Auto, "training needs a mode: sentence or stream");
+        let has_an_end = self.epochs.is_some() || self.steps.is_some();
+        ensure_setting!(has_an_end, "training", "epochs" = "unset", "a number if steps is unset");
+        ensure_setting!(self.mode != Mode::Auto, "training", "mode" = self.mode, "sentence or stream");
         let counts = [
-            ("--window", Some(self.window as u64)),
-            ("--batch-tokens", Some(self.batch_tokens as u64)),
-            ("--accumulate", Some(self.accumulate as u64)),
-            ("--epochs", self.epochs),
-            ("--steps", self.steps),
-            ("--patience", self.patience),
-            ("--log-every", Some(self.log_every)),
-            ("--valid-every", self.valid_every),
-            ("--save-every", self.save_every),
+            ("window", Some(self.window as u64)),
+            ("batch_tokens", Some(self.batch_tokens as u64)),
+            ("accumulate", Some(self.accumulate as u64)),
+            ("epochs", self.epochs),
+            ("steps", self.steps),
+            ("patience", self.patience),
+            ("log_every", Some(self.log_every)),
+            ("valid_every", self.valid_every),
+            ("save_every", self.save_every),
         ];
-        for (flag, count) in counts {
-            ensure!(count != Some(0), "{flag} must be at least 1");
+        for (name, count) in counts {
+            ensure_setting!(count != Some(0), "training", name = 0, "at least 1");
         }
         // The other half is room for the context of a long line's pieces.
         let most = MAX_BATCH_ROWS / 2;
-        ensure!(self.batch_tokens <= most, "--batch-tokens is at most {most}, not {}", self.batch_tokens);
+        ensure_setting!(self.batch_tokens <= most, "training", "batch_tokens" = self.batch_tokens, "at most {most}");
         self.step(self.lr).check()
     }
 

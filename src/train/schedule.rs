@@ -4,10 +4,14 @@ use std::f64::consts::PI;
 
 use serde::{Deserialize, Serialize};
 
-use super::Recipe;
+use super::recipe::Recipe;
+
+/// After this many halvings the rate is a millionth of the recipe's, and steps change nothing that could be measured.
+const MOST_HALVINGS: u32 = 20;
 
 /// How the learning rate falls, after any warm-up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Schedule {
@@ -24,16 +28,25 @@ pub enum Schedule {
 #[serde(deny_unknown_fields)]
 pub(super) struct Plateaus {
     best_loss: Option<f64>,
-    /// Validations that did not improve.
+    /// The validations that did not improve, each of which has halved the rate.
     count: u32,
-    /// Those of them since the best.
+    /// The validations since the best.
     pub in_a_row: u64,
 }
 
 impl Plateaus {
+    pub fn have_spent_the_rate(&self) -> bool {
+        self.count >= MOST_HALVINGS
+    }
+
+    pub fn restore_the_rate(&mut self) {
+        self.count = 0;
+    }
+
     pub fn observe(&mut self, loss: f64) {
         if self.best_loss.is_none_or(|best| loss < best) {
-            (self.best_loss, self.in_a_row) = (Some(loss), 0);
+            self.best_loss = Some(loss);
+            self.in_a_row = 0;
         } else {
             self.count = self.count.saturating_add(1);
             self.in_a_row = self.in_a_row.saturating_add(1);
@@ -57,7 +70,8 @@ mod tests {
     use super::*;
 
     fn rates_after(schedule: Schedule, losses: &[f64]) -> Vec<(f32, u64)> {
-        let (recipe, mut plateaus) = (Recipe { lr: 2.0, schedule, ..Recipe::default() }, Plateaus::default());
+        let recipe = Recipe { lr: 2.0, schedule, ..Recipe::default() };
+        let mut plateaus = Plateaus::default();
         let observe = |&loss: &f64| {
             plateaus.observe(loss);
             (learning_rate(&recipe, &plateaus, 1, 0.0), plateaus.in_a_row)

@@ -35,16 +35,24 @@ pub(super) struct EventFile {
     path: PathBuf,
 }
 
+fn numbered_files(folder: &Path) -> Result<Vec<(u64, PathBuf)>> {
+    let entries = folder.read_dir().map_err(Error::io(folder))?.flatten();
+    let numbered = entries.filter_map(|entry| {
+        let number: u32 = entry.file_name().to_str()?.strip_prefix(NAME_PREFIX)?.parse().ok()?;
+        Some((u64::from(number), entry.path()))
+    });
+    Ok(numbered.collect())
+}
+
+pub(super) fn remove_files(folder: &Path) -> Result<()> {
+    numbered_files(folder)?.iter().try_for_each(|(_, path)| fs::remove_file(path).map_err(Error::io(path)))
+}
+
 impl EventFile {
     /// Goes on after `step`. Later events are of steps that will be taken again, so they go.
     pub fn open_after(folder: &Path, step: u64) -> Result<EventFile> {
         let path_of = |number: u64| folder.join(format!("{NAME_PREFIX}{number:06}"));
-        let entries = folder.read_dir().map_err(Error::io(folder))?.flatten();
-        let numbered = entries.filter_map(|entry| {
-            let number: u32 = entry.file_name().to_str()?.strip_prefix(NAME_PREFIX)?.parse().ok()?;
-            Some((u64::from(number), entry.path()))
-        });
-        let earlier: Vec<(u64, PathBuf)> = numbered.collect();
+        let earlier = numbered_files(folder)?;
         let (number, old) = match earlier.iter().max() {
             Some((number, path)) => (*number, fs::read(path).map_err(Error::io(path))?),
             None => (0, Vec::new()),

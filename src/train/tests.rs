@@ -4,15 +4,15 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::fit::Needs;
+use super::fit::{Needs, check_fit};
+use super::folder::CHECKPOINT;
 use super::parts::Divider;
-use super::run::CHECKPOINT;
-use super::trainer::MOST_SKIPPED_IN_A_ROW;
+use super::trainer::MOST_BAD_STEPS_IN_A_ROW;
 use super::*;
 use crate::backend::Room;
 use crate::data::{Batch, Batches, Cursor, Dataset, Mode, NO_TARGET, SplitName, Vocabulary};
 use crate::random::Rng;
-use crate::{Config, Device, Layers, Model, Options, Precision, Result, Scoring};
+use crate::{Config, Device, Error, Layers, Model, Options, Precision, Remedy, Result, Scoring};
 
 /// Random words, so a model soon overfits and validation stops improving. An epoch is about 5 steps.
 fn dataset(validates: bool) -> Dataset {
@@ -83,7 +83,8 @@ fn contents(folder: &Path) -> (Vec<Value>, [Vec<u8>; 3]) {
 
 #[test]
 fn the_rate_of_arithmetic_is_that_of_the_tokens() {
-    let (folder, dataset) = (tempfile::tempdir().unwrap(), dataset(false));
+    let folder = tempfile::tempdir().unwrap();
+    let dataset = dataset(false);
     let recipe = Recipe { log_every: 4, ..recipe(Mode::Stream) };
     let (_, events) = train(folder.path(), &mut model(&dataset, lstm()), &dataset, &recipe).unwrap();
     // Four gates of 16 on 8 inputs and 16 states, back to the embedding's width, then 16 words.
@@ -95,12 +96,17 @@ fn the_rate_of_arithmetic_is_that_of_the_tokens() {
 
 #[test]
 fn a_step_in_flight_changes_nothing() {
-    let (folder, dataset) = (tempfile::tempdir().unwrap(), dataset(false));
-    let (recipe, mut trained, mut plain) = (recipe(Mode::Sentence), model(&dataset, gcnn()), model(&dataset, gcnn()));
+    let folder = tempfile::tempdir().unwrap();
+    let dataset = dataset(false);
+    let recipe = recipe(Mode::Sentence);
+    let mut trained = model(&dataset, gcnn());
+    let mut plain = model(&dataset, gcnn());
     let (summary, events) = train(folder.path(), &mut trained, &dataset, &recipe).unwrap();
 
     let batches = Batches::new(dataset.train(), recipe.order(plain.engine().network()), 48, recipe.seed).unwrap();
-    let (mut cursor, mut batch, mut expected) = (Cursor::default(), Batch::new(), Vec::new());
+    let mut cursor = Cursor::default();
+    let mut batch = Batch::new();
+    let mut expected = Vec::new();
     while cursor.epoch < 6 {
         cursor = batches.fill(cursor, &mut batch).unwrap();
         let report = plain.engine().step(&batch, &recipe.step(recipe.lr)).unwrap();
@@ -115,7 +121,8 @@ fn a_step_in_flight_changes_nothing() {
 }
 
 fn assert_that_interruptions_change_nothing(layers: &Layers, recipe: &Recipe) {
-    let (scratch, dataset) = (tempfile::tempdir().unwrap(), dataset(true));
+    let scratch = tempfile::tempdir().unwrap();
+    let dataset = dataset(true);
     let [whole, broken] = ["whole", "broken"].map(|name| scratch.path().join(name));
     train(&whole, &mut model(&dataset, layers.clone()), &dataset, recipe).unwrap();
     let mut sessions = 0;
@@ -149,8 +156,10 @@ fn an_interrupted_run_keeps_its_lanes() {
 
 #[test]
 fn a_lane_carries_its_state_through_an_epoch_and_no_further() {
-    let (folder, dataset) = (tempfile::tempdir().unwrap(), dataset(false));
-    let (mut model, tokens) = (model(&dataset, lstm()), dataset.train().tokens());
+    let folder = tempfile::tempdir().unwrap();
+    let dataset = dataset(false);
+    let mut model = model(&dataset, lstm());
+    let tokens = dataset.train().tokens();
     let one_lane =
         Recipe { window: 1, batch_tokens: 1, epochs: Some(2), lr: 0.0, dropout: 0.0, ..recipe(Mode::Stream) };
     let losses = steps(&train(folder.path(), &mut model, &dataset, &one_lane).unwrap().1);
@@ -166,10 +175,12 @@ fn a_lane_carries_its_state_through_an_epoch_and_no_further() {
 
 #[test]
 fn the_best_model_is_kept_while_the_rate_halves_and_patience_runs_out() {
-    let (folder, dataset) = (tempfile::tempdir().unwrap(), dataset(true));
+    let folder = tempfile::tempdir().unwrap();
+    let dataset = dataset(true);
     let recipe = Recipe { epochs: Some(100), patience: Some(3), ..recipe(Mode::Stream) };
     let (summary, events) = train(folder.path(), &mut model(&dataset, gcnn()), &dataset, &recipe).unwrap();
-    let (steps, validations) = (steps(&events), validations(&events));
+    let steps = steps(&events);
+    let validations = validations(&events);
     let best = validations.iter().min_by(|a, b| a.valid_loss.total_cmp(&b.valid_loss)).unwrap();
     assert_eq!((summary.ending, validations.len() as u64), (Ending::NoImprovement, best.epoch + 3));
     assert_eq!((summary.model_step, summary.valid_perplexity), (best.step, Some(best.valid_perplexity)));
@@ -182,7 +193,8 @@ fn the_best_model_is_kept_while_the_rate_halves_and_patience_runs_out() {
 
 #[test]
 fn the_validation_at_a_runs_end_does_not_steer_its_extension() {
-    let (scratch, dataset) = (tempfile::tempdir().unwrap(), dataset(true));
+    let scratch = tempfile::tempdir().unwrap();
+    let dataset = dataset(true);
     let losses = |name: &str, ends: &[u64]| -> Vec<(f64, f32)> {
         let session = |&end: &u64| {
             let recipe = Recipe { epochs: None, steps: Some(end), ..recipe(Mode::Stream) };
@@ -195,7 +207,8 @@ fn the_validation_at_a_runs_end_does_not_steer_its_extension() {
 
 #[test]
 fn a_run_that_was_killed_in_its_first_save_gets_its_model() {
-    let (folder, dataset) = (tempfile::tempdir().unwrap(), dataset(true));
+    let folder = tempfile::tempdir().unwrap();
+    let dataset = dataset(true);
     let recipe = Recipe { steps: Some(2), ..recipe(Mode::Stream) };
     let (first, _) = train(folder.path(), &mut model(&dataset, gcnn()), &dataset, &recipe).unwrap();
     let whole = contents(folder.path());
@@ -208,26 +221,41 @@ fn a_run_that_was_killed_in_its_first_save_gets_its_model() {
 }
 
 #[test]
-fn steps_that_are_not_finite_are_counted_and_a_run_of_them_stops_training() {
-    let (scratch, dataset) = (tempfile::tempdir().unwrap(), dataset(false));
+fn weights_that_are_not_finite_stop_training_and_are_never_saved() {
+    let scratch = tempfile::tempdir().unwrap();
+    let dataset = dataset(false);
     let mut model = model(&dataset, gcnn());
     let mut table = model.engine().parameter("decoder.embed_tokens.weight").unwrap();
     table.values.fill(f32::NAN);
     model.engine().set_parameter("decoder.embed_tokens.weight", &table).unwrap();
 
-    let error = train(&scratch.path().join("long"), &mut model, &dataset, &recipe(Mode::Stream)).unwrap_err();
-    assert!(error.to_string().contains("not finite for 20 steps in a row, up to step 20"), "{error}");
-    assert!(!scratch.path().join("long").join(CHECKPOINT).exists());
-    let short = Recipe { steps: Some(MOST_SKIPPED_IN_A_ROW - 1), ..recipe(Mode::Stream) };
-    let (summary, _) = train(&scratch.path().join("short"), &mut model, &dataset, &short).unwrap();
-    assert_eq!((summary.steps, summary.skipped_steps), (19, 19));
+    let long = Recipe { valid_every: Some(100), ..recipe(Mode::Stream) };
+    let error = train(&scratch.path().join("long"), &mut model, &dataset, &long).unwrap_err();
+    assert!(matches!(error, Error::Diverged { step: 16, saved_step: None, .. }), "{error}");
+    let short = Recipe { steps: Some(3), ..long };
+    let error = train(&scratch.path().join("short"), &mut model, &dataset, &short).unwrap_err();
+    assert!(matches!(error, Error::Diverged { step: 3, .. }), "{error}");
+    assert!(["long", "short"].iter().all(|run| !scratch.path().join(run).join(CHECKPOINT).exists()));
+}
+
+#[test]
+fn a_run_of_skipped_steps_stops_training_between_two_milestones() {
+    let folder = tempfile::tempdir().unwrap();
+    let dataset = dataset(false);
+    let sound = Recipe { epochs: None, steps: Some(32), valid_every: Some(100), ..recipe(Mode::Stream) };
+    train(folder.path(), &mut model(&dataset, gcnn()), &dataset, &sound).unwrap();
+    let overflowing = Recipe { steps: Some(100), lr: f32::MAX, clip: 0.0, weight_decay: 1.0, ..sound };
+    let error = train(folder.path(), &mut model(&dataset, gcnn()), &dataset, &overflowing).unwrap_err();
+    assert!(matches!(error, Error::Diverged { step: 50..60, saved_step: Some(32), .. }), "{error}");
+    assert!(error.to_string().contains(&format!("for {MOST_BAD_STEPS_IN_A_ROW} steps in a row")), "{error}");
 }
 
 #[test]
 fn a_folder_takes_one_run_at_a_time_and_an_unused_one_vanishes() {
     let scratch = tempfile::tempdir().unwrap();
     let parent = scratch.path().join("runs");
-    let (first, second) = (Run::create_numbered(&parent).unwrap(), Run::create_numbered(&parent).unwrap());
+    let first = Run::create_numbered(&parent).unwrap();
+    let second = Run::create_numbered(&parent).unwrap();
     assert_eq!([first.folder(), second.folder()], [parent.join("1"), parent.join("2")]);
     assert!(Run::resume(first.folder()).unwrap_err().to_string().contains("another job is training into it"));
     drop((second, first));
@@ -236,7 +264,7 @@ fn a_folder_takes_one_run_at_a_time_and_an_unused_one_vanishes() {
 
 #[test]
 fn every_preset_has_a_sound_recipe() {
-    for preset in crate::model::PRESETS {
+    for preset in crate::Preset::all() {
         Recipe::for_preset(preset.name).unwrap().check().unwrap();
     }
     assert_eq!(Recipe::for_preset("GCNN-8B").unwrap().mode, Mode::Sentence);
@@ -252,7 +280,8 @@ fn accumulated_passes_follow_one_pass() {
         for layers in [gcnn(), lstm()] {
             let run = |accumulate| {
                 let recipe = Recipe { accumulate, epochs: Some(2), lr: 0.3, momentum: 0.5, ..recipe };
-                let (folder, mut model) = (tempfile::tempdir().unwrap(), model(&dataset, layers.clone()));
+                let folder = tempfile::tempdir().unwrap();
+                let mut model = model(&dataset, layers.clone());
                 steps(&train(folder.path(), &mut model, &dataset, &recipe).unwrap().1)
             };
             let whole = run(1);
@@ -283,7 +312,9 @@ fn every_target_is_in_one_part_and_every_lane_stays_with_its_rank() {
         let batches = Batches::new(dataset.train(), order, 48, 1).unwrap();
         for (ranks, accumulate) in [(2, 1), (3, 2), (4, 5), (60, 2)] {
             let divider = Divider::new(network, &batches, order, ranks, accumulate).unwrap();
-            let (mut cursor, mut batch, mut part) = (Cursor::default(), Batch::new(), Batch::new());
+            let mut cursor = Cursor::default();
+            let mut batch = Batch::new();
+            let mut part = Batch::new();
             while cursor.epoch == 0 {
                 cursor = batches.fill(cursor, &mut batch).unwrap();
                 let mut found = Vec::new();
@@ -306,12 +337,13 @@ fn every_target_is_in_one_part_and_every_lane_stays_with_its_rank() {
 #[test]
 fn shares_of_a_validation_add_up_to_the_whole() {
     let dataset = dataset(true);
-    let (model, split) = (model(&dataset, "[(16,5)]*3".parse().unwrap()), dataset.split(SplitName::Valid).unwrap());
+    let model = model(&dataset, "[(16,5)]*3".parse().unwrap());
+    let split = dataset.split(SplitName::Valid).unwrap();
     for mode in [Mode::Sentence, Mode::Stream] {
         let scoring = Scoring { mode, ..Scoring::default() };
         let whole = model.evaluate(split, &scoring).unwrap();
-        let shares =
-            [0..1, 1..6, 6..10].map(|lines| model.evaluate_lines(split, lines, &scoring, &mut |_| {}).unwrap());
+        let evaluate = |lines| model.evaluate_lines(split, lines, &scoring, &mut |_| ControlFlow::Continue(()));
+        let shares = [0..1, 1..6, 6..10].map(|lines| evaluate(lines).unwrap().unwrap());
         assert_eq!(shares.iter().map(|share| share.tokens).sum::<u64>(), whole.tokens);
         let sum: f64 = shares.iter().map(|share| share.loss * share.tokens as f64).sum();
         assert!((sum - whole.loss * whole.tokens as f64).abs() < 1e-4, "{mode}");
@@ -323,7 +355,8 @@ fn the_memory_that_is_foreseen_is_what_training_takes_and_the_advice_fits() {
     let dataset = Dataset::from_text(&"a b c d e f g\n".repeat(1024), None).unwrap();
     let recipe = Recipe { batch_tokens: 8192, steps: Some(2), ..recipe(Mode::Stream) };
     for layers in ["[(160,3)]*4".parse().unwrap(), Layers::Lstm(vec![160, 160])] {
-        let (mut room, mut model) = (Room::of(&options()).unwrap(), model(&dataset, layers));
+        let mut room = Room::of(&options()).unwrap();
+        let mut model = model(&dataset, layers);
         let network = model.engine().network().clone();
         let foreseen = Needs::new(&room, &network, &dataset, &recipe, 1).unwrap().bytes(1);
         train(tempfile::tempdir().unwrap().path(), &mut model, &dataset, &recipe).unwrap();
@@ -331,9 +364,21 @@ fn the_memory_that_is_foreseen_is_what_training_takes_and_the_advice_fits() {
         assert!((0.8..1.25).contains(&(foreseen as f64 / taken as f64)), "{foreseen} against {taken}");
 
         room.free_bytes = foreseen / 2;
-        let error = check_fit(&room, &network, &dataset, &recipe, 1).unwrap_err().to_string();
-        assert!(error.contains("use --accumulate 4,"), "{error}");
+        let error = check_fit(&room, &network, &dataset, &recipe, 1).unwrap_err();
+        assert!(matches!(error, Error::OutOfMemory { remedy: Remedy::Accumulate(4), .. }), "{error}");
         check_fit(&room, &network, &dataset, &Recipe { accumulate: 4, ..recipe }, 1).unwrap();
         check_fit(&room, &network, &dataset, &recipe, 4).unwrap();
     }
+}
+
+#[test]
+fn validation_takes_batches_that_fit_where_training_does() {
+    let network = model(&dataset(false), "[(16,6)]".parse().unwrap()).network();
+    let tokens = |mode, batch_tokens, accumulate, ranks| {
+        validation::batch_tokens(&network, &Recipe { batch_tokens, accumulate, ..recipe(mode) }, ranks)
+    };
+    assert_eq!([tokens(Mode::Stream, 4096, 1, 1), tokens(Mode::Stream, 4096, 2, 2)], [4096, 1024]);
+    // A line of one token takes six rows on a GPU.
+    assert_eq!(tokens(Mode::Sentence, 6000, 1, 1), 1000);
+    assert_eq!([tokens(Mode::Stream, 1, 1, 1), tokens(Mode::Stream, 1 << 20, 1, 1)], [256, 16_000]);
 }

@@ -114,12 +114,12 @@ fn bad_input_is_refused_before_any_measurement() {
     scratch.write("torn.jsonl", "\n{\"bench\": \"lat");
     scratch.write("other.jsonl", "{\"bench\": \"train\"}\n");
     for (arguments, cause) in [
-        ("train --batch 99999999999 --length 99999999999", "--batch times --length"),
+        ("train --batch 99999999999 --length 99999999999", "--batch must be such that it holds 1 to"),
         ("train --vocab-size 0", "vocabulary"),
         ("score --vocab-size 100 --cutoffs 200", "past the vocabulary"),
         ("score --device cuda", ""),
         ("latency gcnn-8b gcnn-15", "gcnn-15"),
-        ("latency --length 5,9999999", "--batch times --length"),
+        ("latency --length 5,9999999", "--batch must be such that it holds 1 to"),
         ("latency --vocab-size 4", "--vocab-size"),
         ("latency --peer missing.jsonl", "missing.jsonl"),
         ("latency --peer torn.jsonl", "torn.jsonl: line 2"),

@@ -69,7 +69,7 @@ fn bad_sizes_are_refused_before_anything_is_timed() {
         ("conv --inputs 16384 --width 16384 --taps 16", "the limit is"),
         ("conv --variant sm_60", "is not a variant on cpu"),
         ("softmax --cluster tail --words 0", "--words must be"),
-        ("softmax --cluster tail --width 5000", "--width of a tail must be"),
+        ("softmax --cluster tail --width 5000", "--width must be at most 4096 in a tail"),
         ("softmax --words 18446744073709551615", "--words must be"),
         ("update --parameters 10", "--parameters must be"),
         ("update --pass dgrad", "does not apply"),

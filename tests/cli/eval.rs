@@ -52,9 +52,9 @@ fn bad_input_is_refused_before_the_model_loads() {
         ("latin1.txt", "latin1.txt: line 2 is not UTF-8"),
         ("other", "another vocabulary"),
         ("data --split valid", "has no valid split"),
-        ("text.txt --split test", "--split needs a folder"),
+        ("text.txt --split test", "--split cannot be used here: it needs a folder"),
         ("model", "not a prepared folder"),
-        ("text.txt --batch-tokens 0", "a batch holds 1 to"),
+        ("text.txt --batch-tokens 0", "--batch-tokens must be 1 to"),
     ] {
         let outcome = scratch.run(&format!("eval model {arguments}")).refused(cause);
         assert_eq!((outcome.stdout.as_str(), outcome.stderr.lines().count()), ("", 1), "{outcome:?}");

@@ -3,8 +3,10 @@ use crate::scratch::Scratch;
 #[test]
 fn a_preset_is_counted_on_its_benchmarks_vocabulary() {
     let info = Scratch::new().run("info small --json").record();
-    let (embedding, entry) = (10_000 * 128, 256 * (128 + 2));
-    let (layer, softmax) = (512 * (4 * 256 + 2), 2001 * 256 + 64 * 256 + 8000 * 64);
+    let embedding = 10_000 * 128;
+    let entry = 256 * (128 + 2);
+    let layer = 512 * (4 * 256 + 2);
+    let softmax = 2001 * 256 + 64 * 256 + 8000 * 64;
     assert_eq!(info["parameters"], embedding + entry + 4 * layer + softmax);
     assert_eq!(info["context"], 13);
     assert!(Scratch::new().run("info lstm-2048 --json").record()["context"].is_null());

@@ -1,30 +1,6 @@
-//! Signals, launchers and memory, as far as they need no GPU. `tests/ranks.rs` has the rest.
+//! Launchers and memory, as far as they need no GPU. `tests/ranks.rs` has the rest.
 
 use crate::runs::{QUICK, scratch};
-
-#[cfg(unix)]
-#[test]
-fn a_signal_saves_and_exits_with_its_number() {
-    use std::process::{Command, Stdio};
-
-    use crate::runs::{await_a_step, metrics};
-
-    for (signal, code) in [("INT", 130), ("TERM", 143)] {
-        let scratch = scratch();
-        let arguments = |run: &str, steps: u64| format!("train text --out {run} --resume --steps {steps} {QUICK}");
-        let mut command = scratch.command(&arguments("run", 1_000_000));
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        await_a_step(&scratch, "run", &mut child);
-        Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]).status().unwrap();
-        let output = child.wait_with_output().unwrap();
-        assert_eq!(output.status.code(), Some(code), "{output:?}");
-
-        let step = metrics(&scratch, "run").last().unwrap()["step"].as_u64().unwrap();
-        assert_eq!(scratch.run(&arguments("run", step + 3)).record()["resumed_from"], step);
-        scratch.run(&arguments("whole", step + 3)).succeeded();
-        assert!(scratch.read("run/checkpoint.safetensors") == scratch.read("whole/checkpoint.safetensors"));
-    }
-}
 
 #[test]
 fn only_a_launcher_or_gpus_rules_out_the_cpu() {
@@ -41,7 +17,7 @@ fn only_a_launcher_or_gpus_rules_out_the_cpu() {
         (&format!("{sbatch} SLURM_STEP_ID=0"), "", 1, "every rank needs a GPU"),
         ("RANK=0 WORLD_SIZE=1", "", 1, "every rank needs a GPU"),
         ("", "--gpus 1", 1, "every rank needs a GPU"),
-        ("", "--gpus 2 --device cpu", 1, "2 ranks cannot share --device cpu"),
+        ("", "--gpus 2 --device cpu", 1, "--device cannot be used here: 2 ranks cannot share cpu"),
         ("", "--gpus 0", 2, "--gpus"),
         ("", "--accumulate 0", 1, "--accumulate must be at least 1"),
     ] {

@@ -5,6 +5,7 @@ mod bench_kernel;
 mod corpora;
 mod doctor;
 mod eval;
+mod examples;
 #[cfg(unix)]
 mod full_disk;
 mod general;
@@ -22,5 +23,7 @@ mod runs;
 mod samples;
 mod score;
 mod scratch;
+#[cfg(unix)]
+mod signals;
 mod tensorboard;
 mod train;

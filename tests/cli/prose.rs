@@ -39,7 +39,8 @@ fn a_book_soon_beats_a_unigram_model_and_generates_readable_text() {
     let scratch = scratch_with(ALICE);
     // The first three epochs of a run with no flags, which keeps its best model and so can only end better.
     let trained = scratch.run(&format!("train {ALICE} --epochs 3 --json")).record();
-    let (found, unigram) = (trained["valid_perplexity"].as_f64().unwrap(), unigram_perplexity(&scratch, ALICE));
+    let found = trained["valid_perplexity"].as_f64().unwrap();
+    let unigram = unigram_perplexity(&scratch, ALICE);
     println!("{found} against a unigram model's {unigram}");
     assert!(found < 0.5 * unigram);
     assert_eq!(scratch.run("eval runs/1 data --json").record()["perplexity"], found, "other tokens were held out");
@@ -86,7 +87,8 @@ fn messy_files_train_save_load_and_score_with_every_tokenizer() {
             assert_eq!(rows.len(), lines);
             for (row, line) in rows.iter().zip(text.lines()) {
                 let words = Vec::from_iter(line.split_whitespace());
-                let (fewest, most) = (words.len(), words.join(" ").nfc().count());
+                let fewest = words.len();
+                let most = words.join(" ").nfc().count();
                 let expected = match run {
                     "whitespace" => fewest..=fewest,
                     "chars" => most..=most,

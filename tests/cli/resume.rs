@@ -73,7 +73,7 @@ fn other_data_shapes_and_batches_are_refused_by_name() {
     }
     let before = snapshot(&scratch, "run");
     for (arguments, cause) in [
-        ("", "other data: the vocabulary differs"),
+        ("", "give the same DATA again"),
         ("new-train", "the training text differs"),
         ("new-valid", "the validation text differs"),
         ("text --embed 12", "another shape: its embed is 8, not 12"),

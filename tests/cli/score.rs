@@ -139,7 +139,7 @@ fn bad_arguments_are_refused() {
     scratch.run("score model empty.txt").refused("empty.txt: is empty");
     scratch.run("score model model").refused("model: ");
     scratch.run("score model --ids --input jsonl").refused("--ids is for text");
-    scratch.run("score model --batch-tokens 99999999").refused("a batch holds 1 to");
+    scratch.run("score model --batch-tokens 99999999").refused("--batch-tokens must be 1 to");
     scratch.run("score model --mode paragraph").misused("paragraph");
 }
 
@@ -160,7 +160,8 @@ fn a_writer_that_waits_gets_its_reply() {
         let flags = format!("--json --mode {mode}");
         let expected = scratch.feed(&format!("{SCORE} {flags}"), "\nsolu tamo\nlimo bude\n").records();
         let mut child = spawn(&scratch, &flags);
-        let (mut stdin, stdout) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+        let mut stdin = child.stdin.take().unwrap();
+        let stdout = child.stdout.take().unwrap();
         let (sender, replies) = mpsc::channel();
         thread::spawn(move || BufReader::new(stdout).lines().try_for_each(|line| sender.send(line.unwrap())));
         // Half of the next line does not hold an answer back. The time limit only turns a hang into a failure.

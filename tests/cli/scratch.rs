@@ -56,7 +56,8 @@ impl Scratch {
 
     /// Replaces every `old` in a file, which must have one.
     pub fn edit(&self, name: &str, old: &str, new: &str) {
-        let (content, mut edited) = (self.read(name), Vec::new());
+        let content = self.read(name);
+        let mut edited = Vec::new();
         let mut rest = &content[..];
         while let Some(at) = rest.windows(old.len()).position(|window| window == old.as_bytes()) {
             edited.extend([&rest[..at], new.as_bytes()].concat());
@@ -112,7 +113,8 @@ impl Scratch {
     /// Runs from a shell, after the commands in `setup`.
     #[cfg(unix)]
     pub fn run_after(&self, setup: &str, arguments: &str) -> Outcome {
-        let (gcnn, mut shell) = (self.command(arguments), Command::new("sh"));
+        let gcnn = self.command(arguments);
+        let mut shell = Command::new("sh");
         shell.arg("-ec").arg(format!("{setup}; exec \"$0\" \"$@\"")).arg(gcnn.get_program()).args(gcnn.get_args());
         shell.current_dir(&self.0).envs(gcnn.get_envs().filter_map(|(name, value)| Some((name, value?))));
         shell.output().unwrap().into()

@@ -114,7 +114,7 @@ fn bad_input_is_refused_and_leaves_no_run() {
         ("text --init text", "is not a model"),
         // The text is never read, and the cause depends on the build and the machine.
         ("latin.txt --device cuda", &no_gpu),
-        ("--lowercase", "apply to text"),
+        ("--lowercase", "--lowercase cannot be used here: it applies to text"),
         ("unvalidated --patience 2", "needs validation text"),
         ("text --lr -1", "learning rate"),
         ("text --lr nan", "learning rate"),
@@ -183,4 +183,20 @@ fn divergence_ends_with_a_message_and_leaves_the_folder_free() {
     scratch.run(&format!("train text --out run --steps 2 {QUICK}")).succeeded();
     let steps: Vec<Value> = metrics(&scratch, "run").iter().map(|line| line["step"].clone()).collect();
     assert_eq!(steps, [1, 2, 2]);
+}
+
+#[test]
+fn a_diverged_resume_names_the_rate_and_how_to_go_on() {
+    let scratch = scratch();
+    scratch.run(&format!("train text --out run --steps 16 {QUICK}")).succeeded();
+    let failed = scratch.run("train text --out run --resume --steps 60 --lr 500 --clip 0");
+    failed.refused("at a learning rate of 500").refused("the run keeps step 16, so --resume with a lower --lr");
+}
+
+#[test]
+fn a_run_says_how_long_it_will_take_and_why_it_stopped() {
+    let scratch = scratch();
+    let outcome = scratch.run(&format!("train text --out run --steps 400 --valid-every 1 --lr 0 {QUICK}")).succeeded();
+    assert!(outcome.stderr.contains("time: about "), "{outcome:#?}");
+    assert!(outcome.stderr.contains("stopped: the learning rate has fallen too far to matter"), "{outcome:#?}");
 }

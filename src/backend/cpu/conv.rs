@@ -1,7 +1,7 @@
 //! The causal convolution. Each tap reads its row in place: in the input, in a carried state, or in a row of zeros.
 
 use super::gate;
-use super::pass::{Context, Run};
+use super::pass::{Context, Execution};
 use super::pointwise::{backprop_sweeps, emit_sweeps};
 use super::row::Row;
 use super::simd::Packet;
@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::tape::program::{Backprop, Buffer, Emit};
 use crate::tape::{Gate, WeightsId};
 
-impl Run<'_> {
+impl Execution<'_> {
     /// The input that `tap` of `row` reads. The last tap is the row itself.
     fn tap(&self, input: Buffer, weights: WeightsId, row: usize, tap: usize) -> Row<'_> {
         let back = self.context.parameter_sets[weights].weights.taps - 1 - tap;

@@ -1,7 +1,7 @@
 //! The embedding's lookup, and its gradient.
 
 use super::memory::span;
-use super::pass::{Context, Run};
+use super::pass::{Context, Execution};
 use super::pointwise::{add_floats, emit_sweeps};
 use super::row::{RowMut, copy};
 use crate::backend::profile::Pass;
@@ -9,7 +9,7 @@ use crate::tape::WeightsId;
 use crate::tape::program::{Buffer, Emit};
 use crate::tensor::Field;
 
-impl Run<'_> {
+impl Execution<'_> {
     pub fn embed(&self, table: WeightsId, emit: &Emit) {
         let parameters = &self.context.parameter_sets[table];
         let width = parameters.weights.inputs;

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::memory::{Matrix, span};
-use super::pass::{Context, Run};
+use super::pass::{Context, Execution};
 use super::row::{Format, Row, RowMut};
 use super::simd::{Packet, vectorized};
 use super::weight_gradient::Outer;
@@ -42,7 +42,7 @@ impl Recurrence<'_> {
     }
 }
 
-impl<'a> Run<'a> {
+impl<'a> Execution<'a> {
     /// The [`HIDDEN`] or [`CELL`] state that `row` starts from.
     fn previous<'b>(&'b self, recurrence: &'b Recurrence, weights: WeightsId, which: usize, row: usize) -> Row<'b> {
         let (segment, rows) = self.segment(row);

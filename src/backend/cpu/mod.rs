@@ -34,7 +34,7 @@ pub(super) use footprint::Footprint;
 use memory::Arena;
 use parameters::ParameterSet;
 use pass::Context;
-pub(crate) use peak::peak;
+pub use peak::{Peak, peak};
 use plan::{Plan, goal_of};
 use row::Format;
 use simd::Isa;

@@ -61,7 +61,7 @@ impl Context<'_> {
 }
 
 /// One batch on its way through a program.
-pub(super) struct Run<'a> {
+pub(super) struct Execution<'a> {
     pub context: Context<'a>,
     pub batch: &'a Batch,
     pub learn: Option<&'a Learn>,
@@ -79,14 +79,14 @@ pub(super) struct Run<'a> {
     buffers: Vec<Option<Matrix<'a>>>,
 }
 
-impl<'a> Run<'a> {
+impl<'a> Execution<'a> {
     pub fn new(
         context: Context<'a>,
         program: &'a Program,
         batch: &'a Batch,
         states: &'a [Option<Carried>],
         learn: Option<&'a Learn>,
-    ) -> Result<Run<'a>> {
+    ) -> Result<Execution<'a>> {
         let dropout = learn.map_or(Dropout::OFF, |learn| learn.dropout);
         let mut segment_of = Vec::with_capacity(batch.rows());
         let mut row_keys = Vec::new();
@@ -100,7 +100,7 @@ impl<'a> Run<'a> {
         let before = states.iter().map(|state| state.as_ref().map(state::open)).collect();
         let after = states.iter().map(|_| context.layout.allocate(&context.arena.meter)).collect::<Result<_>>()?;
         let buffers = program.buffers.iter().map(|_| None).collect();
-        Ok(Run { context, batch, learn, dropout, row_keys, segment_of, before, after, program, buffers })
+        Ok(Execution { context, batch, learn, dropout, row_keys, segment_of, before, after, program, buffers })
     }
 
     /// Ends the run, and returns the state that each segment leaves.

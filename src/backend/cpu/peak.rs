@@ -17,14 +17,20 @@ const MOST_STREAMED_PACKETS: usize = 8 * STREAMED_PACKETS;
 const TASK_PACKETS: usize = 1 << 16;
 const TURNS: usize = 1 << 18;
 
-pub(crate) struct Peak {
+/// What a CPU can do at best.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Peak {
+    /// The processor and the kernels that were measured.
     pub info: DeviceInfo,
+    /// The rate of multiplications and additions in registers.
     pub flops_per_second: f64,
+    /// The rate of reading memory.
     pub bytes_per_second: f64,
 }
 
-/// Each rate is the best within `seconds`.
-pub(crate) fn peak(options: &Options, seconds: f64) -> Result<Peak> {
+/// Measures the CPU's limits. Each rate is the best within `seconds`.
+pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
     let (isa, format) = cores::choose(options)?;
     let meter = Arc::default();
     let cores = Cores::new(isa, format, cores::threads(options)?, &meter)?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::lstm::Recurrence;
-use super::pass::{Context, Run};
+use super::pass::{Context, Execution};
 use crate::backend::{Carried, Learn};
 use crate::data::Batch;
 use crate::error::Result;
@@ -39,7 +39,7 @@ impl Plan {
         states: &mut [Option<Carried>],
         learn: Option<&Learn>,
     ) -> Result<Vec<f32>> {
-        let mut run = Run::new(context, &self.program, batch, states, learn)?;
+        let mut run = Execution::new(context, &self.program, batch, states, learn)?;
         let logprobs = self.execute(&mut run)?;
         let new_states = run.into_new_states();
         for (state, memory) in states.iter_mut().zip(new_states) {
@@ -48,7 +48,7 @@ impl Plan {
         Ok(logprobs)
     }
 
-    fn execute<'a>(&self, run: &mut Run<'a>) -> Result<Vec<f32>> {
+    fn execute<'a>(&self, run: &mut Execution<'a>) -> Result<Vec<f32>> {
         let mut logprobs = Vec::new();
         let mut recurrences: HashMap<WeightsId, Recurrence<'a>> = HashMap::new();
         for (index, fused) in self.program.fused_ops.iter().enumerate() {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::gate;
 use super::memory::{Matrix, span};
-use super::pass::Run;
+use super::pass::Execution;
 use super::row::{Row, RowMut, copy};
 use super::simd::{LANES, Packet, vectorized};
 use crate::backend::Dropout;
@@ -13,7 +13,7 @@ use crate::backend::dropout::pair_bits;
 use crate::backend::profile::Pass;
 use crate::tape::program::{Backprop, Buffer, Emit};
 
-impl Run<'_> {
+impl Execution<'_> {
     /// Finishes `y`, the part of a fused operation's result at `row` from packet `first` on.
     ///
     /// # Safety
@@ -37,7 +37,7 @@ impl Run<'_> {
     /// Finishes `d`, the part of a fused operation's input gradient at `row` from packet `first` on.
     ///
     /// # Safety
-    /// As for [`Run::emit`].
+    /// As for [`Execution::emit`].
     pub unsafe fn backpropagate(&self, backprop: &Backprop, row: usize, first: usize, d: &mut [Packet]) {
         let cores = self.context.cores;
         if let Some(site) = backprop.dropout {

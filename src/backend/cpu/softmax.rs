@@ -6,7 +6,7 @@
 use super::gemm::Source;
 use super::memory::{Matrix, span};
 use super::parameters::ParameterSet;
-use super::pass::{Context, Run};
+use super::pass::{Context, Execution};
 use super::pointwise::add_floats;
 use super::row::{Format, RowMut};
 use super::scratch::BLOCK_PACKETS;
@@ -49,7 +49,7 @@ enum InputGradient<'a> {
     ByPick(&'a Matrix<'a>),
 }
 
-impl Run<'_> {
+impl Execution<'_> {
     pub fn softmax(&self, input: Buffer, backprop: Option<&Backprop>) -> Result<Vec<f32>> {
         let Context { network, cores, arena, parameter_sets, layout, .. } = self.context;
         let softmax = &network.softmax;

@@ -122,7 +122,7 @@ impl Kernel {
             Kernel::PointwiseBackward(source, args) => {
                 ("pointwise", "pointwise_backward".into(), vec![pointer(source), pointer(args)])
             }
-            Kernel::EmbeddingGradient(args) => simple("embedding", "embedding_gradient", pointer(args)),
+            Kernel::EmbeddingGradient(args) => simple("embedding_gradient", "embedding_gradient", pointer(args)),
             Kernel::CarryRows(args) => simple("carry", "carry_rows", pointer(args)),
             Kernel::CarryWindow(args) => simple("carry", "carry_window", pointer(args)),
             Kernel::SoftmaxMerge(args) => simple("softmax", "softmax_merge", pointer::<MergeArgs>(args)),

@@ -1,4 +1,4 @@
-//! Lays a batch out in rows, and rounds its sizes to the [`Shape`] that selects a plan.
+//! Lays a batch out in rows, and rounds its sizes to the [`PlanShape`] that selects a plan.
 //!
 //! Segments are separated by as many rows of zeros as the widest convolution reaches back, so a tap is a plain shift of
 //! rows and TMA can load it. Every epilogue writes zeros in those rows.
@@ -43,7 +43,7 @@ pub enum History {
 
 /// All that a plan depends on. The sizes are capacities; kernels read the true ones from the batch's upload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Shape {
+pub struct PlanShape {
     pub task: Task,
     pub history: History,
     pub fuses_blocks: bool,
@@ -63,7 +63,7 @@ pub struct Shape {
 /// Where one batch's tokens lie among the rows of a plan's buffers.
 #[derive(Debug)]
 pub struct Layout {
-    pub shape: Shape,
+    pub shape: PlanShape,
     /// The bottleneck blocks that run as one kernel each.
     pub blocks: Vec<Block>,
     /// Each segment's first row, and its length.
@@ -165,7 +165,7 @@ impl Layout {
         let recurrent = network.weights.iter().any(|weights| weights.role == Role::LstmRecurrent);
         let lengths: Vec<usize> = batch.segments.iter().map(|segment| segment.rows.len()).collect();
         let longest = lengths.iter().copied().max().unwrap_or(0);
-        let shape = Shape {
+        let shape = PlanShape {
             task,
             history,
             fuses_blocks: !blocks.is_empty(),
@@ -191,10 +191,10 @@ impl Layout {
     }
 }
 
-impl Shape {
+impl PlanShape {
     /// The shape that also has room for the batches of `other`.
-    pub fn union(self, other: Shape) -> Shape {
-        Shape {
+    pub fn union(self, other: PlanShape) -> PlanShape {
+        PlanShape {
             rows: self.rows.max(other.rows),
             tail_rows: std::array::from_fn(|tail| self.tail_rows[tail].max(other.tail_rows[tail])),
             segments: self.segments.max(other.segments),

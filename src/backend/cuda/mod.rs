@@ -40,7 +40,7 @@ pub(crate) use nccl::probe as probe_nccl;
 use packing::Packing;
 use parameters::Parameters;
 use plan::{Context, plan_without_device};
-pub(crate) use preview::{Preview, preview};
+pub use preview::{Preview, preview};
 use reducer::Reducer;
 use runner::Runner;
 use scoring::ScoringQueue;
@@ -63,7 +63,7 @@ struct Cuda {
     runner: Runner,
     model: Resident,
     pool: Arc<StatePool>,
-    /// The channels of the training passes that are on the device, oldest first.
+    /// The mailboxes of the training passes that are on the device, oldest first.
     in_flight: VecDeque<usize>,
     /// Older passes that have not been collected.
     finished: VecDeque<StepReport>,
@@ -144,7 +144,7 @@ impl Cuda {
         batch: &Batch,
         states: &mut [Option<Carried>],
         learn: Option<&Learn>,
-        channel: usize,
+        mailbox: usize,
     ) -> Result<Layout> {
         let mut layout = self.prepare(batch, Task::new(batch, learn), !states.is_empty())?;
         let updates = learn.is_some_and(|learn| learn.update.is_some());
@@ -158,7 +158,7 @@ impl Cuda {
         };
         let pairs: Vec<StatePair> = states.iter().zip(&next).map(pair).collect();
         let contents = Contents { network: &self.model.network, batch, layout: &layout, learn, states: &pairs };
-        self.runner.start(self.model.context(), &contents, channel)?;
+        self.runner.start(self.model.context(), &contents, mailbox)?;
         for (state, next) in states.iter_mut().zip(next) {
             *state = Some(next);
         }
@@ -166,9 +166,9 @@ impl Cuda {
     }
 
     fn finish_oldest(&mut self) -> Result<()> {
-        let channel = self.in_flight.pop_front().expect("each collect has its submit");
+        let mailbox = self.in_flight.pop_front().expect("each collect has its submit");
         self.model.gpu.stream.bind()?;
-        let result = self.runner.result(channel)?;
+        let result = self.runner.result(mailbox)?;
         let report: Report = bytemuck::pod_read_unaligned(&result[..size_of::<Report>()]);
         self.finished.push_back(StepReport {
             loss: report.loss,
@@ -196,9 +196,9 @@ impl Backend for Cuda {
 
     fn start_scoring(&mut self, batch: &Batch, states: &mut [Option<Carried>]) -> Result<PendingScores> {
         self.model.gpu.stream.bind()?;
-        let channel = self.scoring.free_channel(&mut self.runner)?;
-        let layout = self.start(batch, states, None, channel)?;
-        Ok(self.scoring.push(channel, batch, &layout))
+        let mailbox = self.scoring.free_mailbox(&mut self.runner)?;
+        let layout = self.start(batch, states, None, mailbox)?;
+        Ok(self.scoring.push(mailbox, batch, &layout))
     }
 
     fn wait_for(&mut self, scores: &PendingScores) -> Result<()> {
@@ -216,8 +216,8 @@ impl Backend for Cuda {
         let pairs: Vec<StatePair> = states.iter().map(|state| StatePair { from: address_of(state), to: 0 }).collect();
         let network = &*self.model.network;
         let contents = Contents { network, batch: &batch, layout: &layout, learn: None, states: &pairs };
-        let channel = self.scoring.free_channel(&mut self.runner)?;
-        let logits = self.runner.start(self.model.context(), &contents, channel)?.logits;
+        let mailbox = self.scoring.free_mailbox(&mut self.runner)?;
+        let logits = self.runner.start(self.model.context(), &contents, mailbox)?.logits;
 
         let words = match tail {
             Some(tail) => network.softmax.tails[tail].words,
@@ -225,7 +225,7 @@ impl Backend for Cuda {
         };
         let entries = network.weights[words].width;
         let logits = self.model.gpu.stream.download::<f32>(logits, states.len() * padded(entries))?;
-        let log_sums: &[f32] = bytemuck::cast_slice(self.runner.result(channel)?);
+        let log_sums: &[f32] = bytemuck::cast_slice(self.runner.result(mailbox)?);
         let mut logprobs = Vec::with_capacity(states.len() * entries);
         for (row, log_sum) in logits.chunks(padded(entries)).zip(log_sums) {
             logprobs.extend(row[..entries].iter().map(|logit| logit - log_sum));
@@ -248,13 +248,13 @@ impl Backend for Cuda {
     }
 
     fn submit(&mut self, batch: &Batch, states: &mut [Option<Carried>], learn: &Learn) -> Result<()> {
-        // Two passes can be on the device, each on a channel of its own.
+        // Two passes can be on the device, each on a mailbox of its own.
         if self.in_flight.len() == 2 {
             self.finish_oldest()?;
         }
-        let channel = self.in_flight.back().map_or(0, |busy| 1 - busy);
-        self.start(batch, states, Some(learn), channel)?;
-        self.in_flight.push_back(channel);
+        let mailbox = self.in_flight.back().map_or(0, |busy| 1 - busy);
+        self.start(batch, states, Some(learn), mailbox)?;
+        self.in_flight.push_back(mailbox);
         Ok(())
     }
 

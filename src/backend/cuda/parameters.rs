@@ -63,7 +63,7 @@ impl Parameters {
     pub fn prepare_to_train(&mut self) -> Result<()> {
         if self.addresses.gradients == 0 {
             let [gradients, momentum, touched, statistics] =
-                self.allocate(training_bytes(&self.packing), "the model's gradients and momentum")?;
+                self.allocate(training_bytes(&self.packing), "the optimiser")?;
             self.addresses = Addresses { gradients, momentum, touched, statistics, ..self.addresses };
         }
         Ok(())

@@ -13,10 +13,13 @@ use crate::data::Batch;
 use crate::error::{Error, Result, ensure};
 use crate::tape::Network;
 
-pub(crate) struct Preview {
+/// What a card would be given for one batch.
+pub struct Preview {
+    /// The card that it is for.
     pub card: Card,
     /// The hash of the table that it follows.
     pub tuning: Option<String>,
+    /// The launches, in order.
     pub launches: Vec<KernelTime>,
     /// The device memory that the parameters and the plan take.
     pub bytes: usize,
@@ -24,7 +27,7 @@ pub(crate) struct Preview {
 
 /// The plan for scoring `batch`, or for a training step with dropout. It is for the GPU that `options` name. With
 /// `Device::Auto` it needs no GPU, and is for the tuning table's card or else for an H100.
-pub(crate) fn preview(network: &Network, batch: &Batch, learns: bool, options: &Options) -> Result<Preview> {
+pub fn preview(network: &Network, batch: &Batch, learns: bool, options: &Options) -> Result<Preview> {
     let (card, target) = card_and_target(options)?;
     let task = if learns { Task::Learn { dropout: true, accumulate: false, update: true } } else { Task::Score };
     let layout = Layout::new(network, &target, &Blocks::new(network, &target), batch, task, false);

@@ -11,7 +11,7 @@ use super::abi::Address;
 use super::device::device_count;
 use super::driver::{Event, Stream};
 use super::kernels::Ready;
-use super::layout::Shape;
+use super::layout::PlanShape;
 use super::nccl::{Communicator, Operation};
 use super::plan::{Reductions, reserved_sms};
 use super::target::Target;
@@ -85,11 +85,11 @@ impl Reducer {
     }
 
     /// The smallest shape that holds every rank's batch.
-    pub fn common_shape(&self, own: Shape) -> Result<Shape> {
+    pub fn common_shape(&self, own: PlanShape) -> Result<PlanShape> {
         let own_sizes = (own.rows, own.tail_rows, own.segments, own.time_steps);
-        let mut common = Shape { reduces: true, ..own };
+        let mut common = PlanShape { reduces: true, ..own };
         for (rows, tail_rows, segments, time_steps) in self.team.exchange(own_sizes)? {
-            common = common.union(Shape { rows, tail_rows, segments, time_steps, ..own });
+            common = common.union(PlanShape { rows, tail_rows, segments, time_steps, ..own });
         }
         Ok(common)
     }

@@ -7,7 +7,7 @@ use super::abi::Address;
 use super::branches::BranchStreams;
 use super::driver::{Event, Graph, Memory, Pinned, Stream};
 use super::kernels::Kernels;
-use super::layout::{Layout, Shape};
+use super::layout::{Layout, PlanShape};
 use super::plan::{Context, Plan, PlanIo, plan};
 use super::reducer::Reducer;
 use super::upload::Contents;
@@ -15,14 +15,14 @@ use crate::error::Result;
 
 /// Training alternates between the first two and scoring between the others, so that the host fills one while the
 /// device works from another.
-const CHANNELS: usize = 4;
-pub const SCORING_CHANNELS: [usize; 2] = [2, 3];
+const MAILBOXES: usize = 4;
+pub const SCORING_MAILBOXES: [usize; 2] = [2, 3];
 
 /// Past this many kernel nodes in all, the graphs are dropped and made again as needed.
 const MAX_CACHED_LAUNCHES: usize = 100_000;
 
 /// The host's end of a graph's two copies.
-struct Channel {
+struct Mailbox {
     upload: Pinned,
     result: Pinned,
     finished: Event,
@@ -31,13 +31,13 @@ struct Channel {
 pub struct Runner {
     stream: Arc<Stream>,
     // Graphs come first, so that they are dropped before what they name.
-    // Each is for one shape and one channel.
-    graphs: HashMap<(Shape, usize), (Graph, PlanIo)>,
+    // Each is for one shape and one mailbox.
+    graphs: HashMap<(PlanShape, usize), (Graph, PlanIo)>,
     /// There is one only in a job of several ranks.
     pub reducer: Option<Reducer>,
     branches: BranchStreams,
     cached_launches: usize,
-    channels: Vec<Channel>,
+    mailboxes: Vec<Mailbox>,
     arena: Memory,
     pub kernels: Kernels,
 }
@@ -45,12 +45,12 @@ pub struct Runner {
 impl Runner {
     pub fn new(stream: Arc<Stream>) -> Result<Runner> {
         const FIRST_BYTES: usize = 4096;
-        let channel = |_| {
+        let mailbox = |_| {
             let upload = stream.allocate_pinned(FIRST_BYTES)?;
             let result = stream.allocate_pinned(FIRST_BYTES)?;
-            Ok(Channel { upload, result, finished: stream.event()? })
+            Ok(Mailbox { upload, result, finished: stream.event()? })
         };
-        let channels = (0..CHANNELS).map(channel).collect::<Result<_>>()?;
+        let mailboxes = (0..MAILBOXES).map(mailbox).collect::<Result<_>>()?;
         let arena = allocate_arena(&stream, 0)?;
         Ok(Runner {
             kernels: Kernels::new(stream.clone()),
@@ -59,7 +59,7 @@ impl Runner {
             graphs: HashMap::new(),
             reducer: None,
             cached_launches: 0,
-            channels,
+            mailboxes,
             arena,
         })
     }
@@ -68,9 +68,9 @@ impl Runner {
         self.arena.bytes
     }
 
-    /// Starts a batch, as one graph launch. The last result on `channel` must have been read.
-    pub fn start(&mut self, context: Context, contents: &Contents, channel: usize) -> Result<&PlanIo> {
-        let key = (contents.layout.shape, channel);
+    /// Starts a batch, as one graph launch. The last result on `mailbox` must have been read.
+    pub fn start(&mut self, context: Context, contents: &Contents, mailbox: usize) -> Result<&PlanIo> {
+        let key = (contents.layout.shape, mailbox);
         let mut is_cached = self.graphs.contains_key(&key);
         if contents.layout.shape.reduces
             && let Some(reducer) = &self.reducer
@@ -78,25 +78,25 @@ impl Runner {
             is_cached = reducer.holds_for_all(is_cached)?;
         }
         if !is_cached {
-            let compiled = self.compile(context, contents.layout, channel)?;
+            let compiled = self.compile(context, contents.layout, mailbox)?;
             self.graphs.insert(key, compiled);
         }
         let (graph, io) = &self.graphs[&key];
-        let channel = &mut self.channels[channel];
-        io.upload.write(channel.upload.contents(), contents, &io.parts);
+        let mailbox = &mut self.mailboxes[mailbox];
+        io.upload.write(mailbox.upload.contents(), contents, &io.parts);
         self.stream.replay(graph)?;
-        channel.finished.record()?;
+        mailbox.finished.record()?;
         Ok(io)
     }
 
-    /// Waits for the batch that was last started on `channel`.
-    pub fn result(&mut self, channel: usize) -> Result<&[u8]> {
-        let finished = &self.channels[channel].finished;
+    /// Waits for the batch that was last started on `mailbox`.
+    pub fn result(&mut self, mailbox: usize) -> Result<&[u8]> {
+        let finished = &self.mailboxes[mailbox].finished;
         match &mut self.reducer {
-            Some(reducer) if !SCORING_CHANNELS.contains(&channel) => reducer.wait(finished)?,
+            Some(reducer) if !SCORING_MAILBOXES.contains(&mailbox) => reducer.wait(finished)?,
             _ => finished.wait()?,
         }
-        Ok(self.channels[channel].result.contents())
+        Ok(self.mailboxes[mailbox].result.contents())
     }
 
     /// Makes a plan in the arena, which grows to fit it, and returns it with the arena's address.
@@ -112,14 +112,14 @@ impl Runner {
         Ok((made, self.arena.address()))
     }
 
-    fn compile(&mut self, context: Context, layout: &Layout, channel: usize) -> Result<(Graph, PlanIo)> {
+    fn compile(&mut self, context: Context, layout: &Layout, mailbox: usize) -> Result<(Graph, PlanIo)> {
         let (Plan { launches, reductions, io, .. }, arena) = self.plan(context, layout)?;
-        let Channel { upload, result, .. } = &self.channels[channel];
+        let Mailbox { upload, result, .. } = &self.mailboxes[mailbox];
         let outgrown = upload.bytes < io.upload.bytes || result.bytes < io.result_bytes;
         if outgrown || self.cached_launches > MAX_CACHED_LAUNCHES {
             self.forget_graphs();
         }
-        let Channel { upload, result, .. } = &mut self.channels[channel];
+        let Mailbox { upload, result, .. } = &mut self.mailboxes[mailbox];
         for (pinned, bytes) in [(upload, io.upload.bytes), (result, io.result_bytes)] {
             if pinned.bytes < bytes {
                 *pinned = self.stream.allocate_pinned(bytes.next_power_of_two())?;
@@ -128,16 +128,16 @@ impl Runner {
         self.cached_launches += launches.len();
 
         let ready = self.kernels.prepare(&launches)?;
-        let channel = &self.channels[channel];
+        let mailbox = &self.mailboxes[mailbox];
         let stream = &self.stream;
         self.branches.provide_for(&ready)?;
         let graph = stream.capture(|| {
-            stream.start_upload(arena, &channel.upload, io.upload.bytes)?;
+            stream.start_upload(arena, &mailbox.upload, io.upload.bytes)?;
             match &self.reducer {
                 Some(reducer) if layout.shape.reduces => reducer.enqueue(&ready, &reductions)?,
                 _ => self.branches.enqueue(&ready)?,
             }
-            stream.start_download(&channel.result, io.result, io.result_bytes)
+            stream.start_download(&mailbox.result, io.result, io.result_bytes)
         })?;
         Ok((graph, io))
     }
@@ -158,5 +158,5 @@ impl Drop for Runner {
 }
 
 pub fn allocate_arena(stream: &Arc<Stream>, bytes: usize) -> Result<Memory> {
-    stream.allocate(bytes, "a batch of this size; use a smaller --batch-tokens, or train with --accumulate")
+    stream.allocate(bytes, "a batch of this size")
 }

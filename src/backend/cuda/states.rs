@@ -65,7 +65,7 @@ impl StatePool {
         let mut slots = self.lock();
         if slots.free.is_empty() {
             let count = CHUNK_BYTES.div_ceil(self.slot_bytes);
-            let chunk = self.stream.allocate(count * self.slot_bytes, "more states")?;
+            let chunk = self.stream.allocate(count * self.slot_bytes, "keeping more states")?;
             slots.free.extend((0..count).map(|index| chunk.address() + (index * self.slot_bytes) as u64));
             slots.chunks.push(chunk);
         }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::abi::{Address, Cluster, LstmStep, Settings, Span, StatePair};
-use super::layout::{Layout, Shape};
+use super::layout::{Layout, PlanShape};
 use super::parts::Parts;
 use super::tails::TailLists;
 use crate::backend::{Dropout, Learn};
@@ -134,7 +134,7 @@ fn span(count: usize) -> Span {
 }
 
 impl Upload {
-    pub fn new(shape: &Shape) -> Upload {
+    pub fn new(shape: &PlanShape) -> Upload {
         let used = &mut 0;
         let rows_if = |needed: bool| if needed { shape.rows } else { 0 };
         let learning_rows = rows_if(shape.task.learns());

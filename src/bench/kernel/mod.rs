@@ -6,8 +6,7 @@
 pub mod paper;
 mod shape;
 
-pub use shape::Amount;
-pub(crate) use shape::{Cluster, Kernel};
+pub use shape::{Amount, Cluster, Kernel};
 
 use super::Timing;
 use super::agreement::{Outcome, coarse, lively_engine, unrounded};
@@ -24,13 +23,15 @@ const PERIOD: usize = 127;
 const MOST_CHECKED_PARAMETERS: usize = 12_000_000;
 
 /// A kernel's network on a device.
-pub(crate) struct Rig {
+pub struct Rig {
     kernel: Kernel,
     options: Options,
+    /// The engine that runs the network.
     pub engine: Engine,
 }
 
 impl Rig {
+    /// Opens the device, with weights on which a fault would show.
     pub fn new(kernel: Kernel, options: &Options) -> Result<Rig> {
         let round = if matches!(kernel, Kernel::Conv { gate: Gate::Relu, .. }) { coarse } else { unrounded };
         Ok(Rig { kernel, options: options.clone(), engine: lively_engine(kernel.network()?, options, round)? })
@@ -38,7 +39,8 @@ impl Rig {
 
     /// The launches that make up `pass`, and their time together. The forward pass is scoring's.
     pub fn time(&mut self, pass: Pass, repeats: usize) -> Result<(Vec<KernelTime>, Timing)> {
-        let (kernel, rows) = (self.kernel, self.kernel.rows());
+        let kernel = self.kernel;
+        let rows = self.kernel.rows();
         // Without a learning rate the update does all of its work and changes nothing.
         let step = (pass != Pass::Forward).then(|| Step { lr: 0.0, ..Step::default() });
         let batch = self.batch(rows, rows);
@@ -61,7 +63,7 @@ impl Rig {
         let rows = self.kernel.rows();
         match self.kernel {
             Kernel::Update { .. } => updates(self.kernel, &self.options),
-            _ => self.run(pass, rows, rows),
+            Kernel::Conv { .. } | Kernel::Bottleneck { .. } | Kernel::Softmax { .. } => self.run(pass, rows, rows),
         }
     }
 
@@ -70,7 +72,8 @@ impl Rig {
         if pass == Pass::Update {
             return updates(kernel, reference);
         }
-        let (mut rig, rows) = (Rig::new(kernel, reference)?, kernel.rows());
+        let mut rig = Rig::new(kernel, reference)?;
+        let rows = kernel.rows();
         let periods = (rows / PERIOD).saturating_sub(1);
         let first_rows = rows - periods * PERIOD;
         let mut whole = rig.run(pass, first_rows, first_rows)?;
@@ -96,7 +99,8 @@ impl Rig {
 
     /// The first `rows` of the repeating sequence, of which the last `scored` have targets.
     fn batch(&self, rows: usize, scored: usize) -> Batch {
-        let (ids, mut rng) = (self.kernel.targets(self.engine.network()), Rng::new(1));
+        let ids = self.kernel.targets(self.engine.network());
+        let mut rng = Rng::new(1);
         let period: Vec<u32> = (0..PERIOD).map(|_| (ids.start as u64 + rng.below(ids.len() as u64)) as u32).collect();
         let tokens: Vec<u32> = period.into_iter().cycle().take(rows + 1).collect();
         let mut batch = Batch::new();

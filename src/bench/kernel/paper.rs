@@ -1,4 +1,4 @@
-//! The kernels at the shapes of the paper's models, for `cargo bench`. It is not a stable interface.
+//! The kernels at the shapes of the paper's models, for `cargo bench`.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ pub struct Benchmark {
 /// Every benchmark for the first GPU or, with fewer rows, for the CPU. Those of one group are consecutive.
 pub fn benchmarks() -> Result<Vec<Benchmark>> {
     let engine = probe(&Options::default())?;
-    let DeviceInfo { device, precision, .. } = engine.info();
+    let DeviceInfo { device, precision, .. } = engine.device();
     let (rows, parameters) = if device == "cpu" { (1024, 23_000_000) } else { (8192, 229_000_000) };
     let block = Kernel::Bottleneck { rows: 256, width: 512, inner: 128, taps: 5 };
     let can_fuse = Rig::new(block, &Options { fuse_blocks: Some(true), ..Options::default() })?.fuses_blocks()?;

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::backend::MAX_BATCH_ROWS;
 use crate::backend::profile::{KernelTime, Pass};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, ensure_setting};
 use crate::tape::{Gate, MAX_VOCAB_SIZE, MAX_WIDTH, Network, Tape};
 
 /// Where it is not what is measured, a vocabulary or a width is this small.
@@ -18,18 +18,26 @@ const MIN_UPDATED_PARAMETERS: usize = 1 << 14;
 /// Reading the gradient for its norm; then reading it, and reading and writing the value and its momentum.
 const UPDATE_BYTES_PER_PARAMETER: usize = 6 * size_of::<f32>();
 
+/// A kernel at one size.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(tag = "kernel", rename_all = "lowercase")]
-pub(crate) enum Kernel {
+#[expect(missing_docs, reason = "the sizes are named as in `gcnn bench kernel`, which describes them")]
+pub enum Kernel {
+    /// A causal convolution with its bias and gate.
     Conv { rows: usize, inputs: usize, width: usize, taps: usize, gate: Gate },
+    /// A residual bottleneck block.
     Bottleneck { rows: usize, width: usize, inner: usize, taps: usize },
+    /// One cluster of the softmax, with its loss.
     Softmax { rows: usize, width: usize, words: usize, cluster: Cluster },
+    /// The gradient's norm, the step and repacking.
     Update { parameters: usize },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
+/// A part of the softmax.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Cluster {
+pub enum Cluster {
     /// The head, or a full softmax
     Head,
     /// A tail that every row falls in; a narrow one keeps no logits
@@ -46,6 +54,7 @@ pub enum Amount {
 }
 
 impl Kernel {
+    /// The kernel's name, without its sizes.
     pub fn name(self) -> &'static str {
         match self {
             Kernel::Conv { .. } => "conv",
@@ -55,7 +64,7 @@ impl Kernel {
         }
     }
 
-    pub fn rows(self) -> usize {
+    pub(super) fn rows(self) -> usize {
         match self {
             Kernel::Conv { rows, .. } | Kernel::Bottleneck { rows, .. } | Kernel::Softmax { rows, .. } => rows,
             Kernel::Update { .. } => SMALL,
@@ -74,7 +83,7 @@ impl Kernel {
     }
 
     /// Whether `launch` is part of what is measured.
-    pub fn includes(self, pass: Pass, launch: &KernelTime) -> bool {
+    pub(super) fn includes(self, pass: Pass, launch: &KernelTime) -> bool {
         let Kernel::Softmax { cluster, .. } = self else {
             return launch.pass == pass && (pass == Pass::Update || launch.layer.starts_with("the kernel"));
         };
@@ -83,12 +92,13 @@ impl Kernel {
         let does_both = launch.pass == Pass::Forward && Amount::Flops(launch.work.flops / 2) == self.amount();
         match pass {
             Pass::Forward => launch.pass == pass && (is_own || launch.kernel == "softmax_merge"),
-            _ => is_own && (launch.pass == pass || (pass == Pass::Dgrad && does_both)),
+            Pass::Dgrad => is_own && (launch.pass == pass || does_both),
+            Pass::Wgrad | Pass::Update => is_own && launch.pass == pass,
         }
     }
 
     /// The ids that targets are drawn from.
-    pub fn targets(self, network: &Network) -> Range<usize> {
+    pub(super) fn targets(self, network: &Network) -> Range<usize> {
         let first = if matches!(self, Kernel::Softmax { cluster: Cluster::Tail, .. }) { SMALL } else { 0 };
         first..network.vocab_size
     }
@@ -96,7 +106,7 @@ impl Kernel {
     /// Also checks the sizes.
     pub fn network(self) -> Result<Network> {
         let rows = self.rows();
-        ensure!((1..=MAX_BATCH_ROWS).contains(&rows), "--rows must be 1 to {MAX_BATCH_ROWS}, not {rows}");
+        ensure_setting!((1..=MAX_BATCH_ROWS).contains(&rows), "measuring", "rows" = rows, "1 to {MAX_BATCH_ROWS}");
         let network = match self {
             Kernel::Conv { inputs, width, taps, gate, .. } => around_convolution(inputs, width, taps, gate),
             Kernel::Bottleneck { width, inner, taps, .. } => around_bottleneck(width, inner, taps),
@@ -156,9 +166,10 @@ fn around_bottleneck(width: usize, inner: usize, taps: usize) -> Result<Network>
 
 fn around_softmax(width: usize, words: usize, cluster: Cluster) -> Result<Network> {
     let is_tail = cluster == Cluster::Tail;
-    let (most_words, widest_tail) = (MAX_VOCAB_SIZE - SMALL, MAX_WIDTH / 4);
-    ensure!((1..=most_words).contains(&words), "--words must be 1 to {most_words}, not {words}");
-    ensure!(!is_tail || width <= widest_tail, "--width of a tail must be at most {widest_tail}, not {width}");
+    let most_words = MAX_VOCAB_SIZE - SMALL;
+    let widest_tail = MAX_WIDTH / 4;
+    ensure_setting!((1..=most_words).contains(&words), "measuring", "words" = words, "1 to {most_words}");
+    ensure_setting!(!is_tail || width <= widest_tail, "measuring", "width" = width, "at most {widest_tail} in a tail");
     let mut tape = Tape::new(if is_tail { SMALL + words } else { words })?;
     tape.set_weight_norm(false);
     let x = tape.embed("embedding", 8)?;
@@ -171,9 +182,12 @@ fn around_softmax(width: usize, words: usize, cluster: Cluster) -> Result<Networ
 fn with_parameters(parameters: usize) -> Result<Network> {
     const TAPS: usize = 4;
     const WIDEST: usize = 850;
-    ensure!(
-        (MIN_UPDATED_PARAMETERS..=MAX_PARAMETERS).contains(&parameters),
-        "--parameters must be {MIN_UPDATED_PARAMETERS} to {MAX_PARAMETERS}, not {parameters}"
+    let is_in_range = (MIN_UPDATED_PARAMETERS..=MAX_PARAMETERS).contains(&parameters);
+    ensure_setting!(
+        is_in_range,
+        "measuring",
+        "parameters" = parameters,
+        "{MIN_UPDATED_PARAMETERS} to {MAX_PARAMETERS}"
     );
     let width = (parameters / 2 / (2 * TAPS)).isqrt().min(WIDEST);
     let layers = parameters / 2 / (2 * TAPS * width * width);

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use encoding_rs_io::DecodeReaderBytes;
+use gcnn::bench::compare::{Difference, Side, Verdict, compare, seconds};
+use gcnn::{Error, Result};
 use serde_json::{Value, json};
 
 use super::positive;
-use crate::bench::compare::{Difference, Side, Verdict, compare, seconds};
-use crate::cli::output::{Output, note};
-use crate::cli::table::{Table, duration, ratio};
-use crate::error::{Error, Result};
+use crate::output::{Output, note};
+use crate::table::{Table, duration, ratio};
 
 const EXAMPLES: &str = "\
 Examples:

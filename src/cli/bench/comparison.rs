@@ -1,14 +1,14 @@
 //! Sets measured latencies beside the peer's, the fastest LSTM's and the paper's: as records, tables and a chart.
 
 use clap::ValueEnum;
+use gcnn::bench::latency::{Case, Published};
+use gcnn::bench::peer::{Peer, PeerTime};
+use gcnn::bench::{Size, Timing};
+use gcnn::plot::{Axis, Chart, Curve};
 use serde_json::{Value, json};
 
-use crate::bench::latency::{Case, Published};
-use crate::bench::peer::{Peer, PeerTime};
-use crate::bench::{Size, Timing};
-use crate::cli::output::grouped;
-use crate::cli::table::{Table, duration, ratio, rounded};
-use crate::plot::{Axis, Chart, Line};
+use crate::output::grouped;
+use crate::table::{Table, duration, ratio, rounded};
 
 pub(super) struct Row {
     pub model: String,
@@ -40,7 +40,8 @@ impl Comparison {
     }
 
     pub fn record(&self, row: &Row) -> Value {
-        let (peer, lead) = (self.peer(row, None), self.lead(row));
+        let peer = self.peer(row, None);
+        let lead = self.lead(row);
         json!({
             "bench": "latency", "model": row.model, "case": row.case, "batch": row.size.batch, "length": row.size.length,
             "median_seconds": row.timing.median, "p99_seconds": row.timing.p99,
@@ -73,18 +74,18 @@ impl Comparison {
     pub fn chart(&self, device_name: &str) -> Chart {
         let has_sweep = self.rows.iter().any(|row| row.case == Case::Sweep);
         let has_batches = self.rows.iter().any(|row| row.case == Case::Sweep && row.size.batch > 1);
-        let mut lines: Vec<Line> = Vec::new();
+        let mut curves: Vec<Curve> = Vec::new();
         for row in self.rows.iter().filter(|row| row.case == Case::Sweep || !has_sweep) {
             let batch =
                 if has_batches || row.size.batch > 1 { format!(", batch {}", row.size.batch) } else { String::new() };
             let kind = if row.case == Case::Token { ", generating" } else { "" };
             let peer = self.peer(row, None).map(|peer| (" in PyTorch", peer.median_seconds));
             for (engine, seconds) in [("", row.timing.median)].into_iter().chain(peer) {
-                let (label, point) =
-                    (format!("{}{engine}{batch}{kind}", row.model), (row.size.length as f64, 1e3 * seconds));
-                match lines.iter_mut().find(|line| line.label == label) {
+                let label = format!("{}{engine}{batch}{kind}", row.model);
+                let point = (row.size.length as f64, 1e3 * seconds);
+                match curves.iter_mut().find(|line| line.label == label) {
                     Some(line) => line.points.push(point),
-                    None => lines.push(Line { label, points: vec![point], dotted: true }),
+                    None => curves.push(Curve { label, points: vec![point], dotted: true }),
                 }
             }
         }
@@ -92,7 +93,7 @@ impl Comparison {
             title: format!("Scoring latency on {device_name}"),
             x: Axis { label: "tokens in a sequence", logarithmic: true },
             y: Axis { label: "median milliseconds", logarithmic: true },
-            lines,
+            curves,
         }
     }
 
@@ -127,7 +128,9 @@ impl Comparison {
             let show =
                 |seconds: f64| if as_speed { rounded(row.size.tokens() as f64 / seconds) } else { duration(seconds) };
             let in_mode = |mode| self.peer(row, Some(mode)).filter(|_| case == Case::Sentence);
-            let (best, lead, is_sweep) = (self.peer(row, None), self.lead(row), case == Case::Sweep);
+            let best = self.peer(row, None);
+            let lead = self.lead(row);
+            let is_sweep = case == Case::Sweep;
             let cells = [
                 Some(row.model.clone()),
                 is_sweep.then(|| grouped(row.size.batch).to_string()),

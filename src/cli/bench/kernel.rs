@@ -1,19 +1,17 @@
 //! `gcnn bench kernel`: times one kernel at the user's sizes, and checks its result.
 
 use clap::builder::RangedU64ValueParser;
+use gcnn::bench::agreement::{Outcome, reference_options, tolerance};
+use gcnn::bench::kernel::{Amount, Cluster, Kernel, Rig};
+use gcnn::bench::{KernelTime, Pass, Timing, probe};
+use gcnn::{DeviceInfo, Engine, Error, Gate, Options, Result};
 use serde::Serialize;
 use serde_json::json;
 
 use super::with_setting;
-use crate::backend::profile::{KernelTime, Pass};
-use crate::backend::{DeviceInfo, Engine, Options, probe};
-use crate::bench::Timing;
-use crate::bench::agreement::{Outcome, reference_options, tolerance};
-use crate::bench::kernel::{Amount, Cluster, Kernel, Rig};
-use crate::cli::device::{DeviceArgs, announce};
-use crate::cli::output::{Output, note};
-use crate::error::{Error, Result, ensure};
-use crate::tape::Gate;
+use crate::device::{DeviceArgs, announce_without_table};
+use crate::errors::ensure;
+use crate::output::{Output, note};
 
 const MAX_REPEATS: u64 = 100_000;
 const MAX_SWEEP: usize = 10_000;
@@ -154,10 +152,9 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let options = settings.device.options();
     let engine = probe(&options)?;
     let variants = settings.variants(&engine)?;
-    // The probe is not the model that a tuning table was made for.
-    announce(&DeviceInfo { tuning: None, ..engine.info().clone() });
+    announce_without_table(engine.device());
 
-    let reference = reference_options(engine.info(), options.threads);
+    let reference = reference_options(engine.device(), options.threads);
     let repeats = if settings.once { 0 } else { settings.repeats };
     let mut wrong = 0;
     for kernel in kernels {
@@ -170,7 +167,9 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
             let separate = variants.iter().map(|variant| (variant.clone(), is_block.then_some(false)));
             let fused = (is_block && pass == Pass::Forward).then_some((None, Some(true)));
             for (variant, fuse_blocks) in separate.chain(fused) {
-                let options = Options { variant, fuse_blocks, ..options.clone() };
+                let mut options = options.clone();
+                options.variant = variant;
+                options.fuse_blocks = fuse_blocks;
                 wrong += usize::from(!measure(kernel, pass, &options, repeats, &expected, output)?);
             }
         }
@@ -202,8 +201,8 @@ fn measure(
         note(format!("{variant} is for {} only", if pass == Pass::Forward { "gradients" } else { "the forward pass" }));
         return Ok(true);
     }
-    let row = Row::new(kernel, pass, options, &launches, timing, error, rig.engine.info());
-    output.result(&with_setting(json!(row), rig.engine.info()), row.text())?;
+    let row = Row::new(kernel, pass, options, &launches, timing, error, rig.engine.device());
+    output.result(&with_setting(json!(row), rig.engine.device()), row.text())?;
     output.flush()?;
     Ok(row.ok)
 }
@@ -254,13 +253,15 @@ impl Settings {
 
     /// `None` leaves the choice to the backend.
     fn variants(&self, engine: &Engine) -> Result<Vec<Option<String>>> {
-        let (known, mut chosen) = (engine.variants(), Vec::new());
+        let known = engine.variants();
+        let mut chosen = Vec::new();
         for name in &self.variants {
             match name.as_str() {
                 "auto" => chosen.push(None),
                 "all" => chosen.extend(known.iter().map(|&name| Some(name.to_owned()))),
                 name => {
-                    let (device, list) = (&engine.info().device, known.join(", "));
+                    let device = &engine.device().device;
+                    let list = known.join(", ");
                     ensure!(
                         known.contains(&name),
                         "{name:?} is not a variant on {device}: use auto, all or one of {list}"
@@ -315,7 +316,8 @@ impl<'a> Row<'a> {
             Rate::Tflops(rate) => format!("{rate:8.3} TFLOP/s"),
             Rate::Gbps(rate) => format!("{rate:8.1} GB/s"),
         };
-        let (microseconds, launches) = (self.seconds * 1e6, self.launches.join(" + "));
+        let microseconds = self.seconds * 1e6;
+        let launches = self.launches.join(" + ");
         let verdict = if self.ok { "" } else { " WRONG" };
         let spread = self.spread.map(|share| format!("spread {:.1}%", 100.0 * share)).unwrap_or_default();
         format!(

@@ -5,19 +5,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
+use gcnn::bench::latency::{Case, MARKERS, random_model};
+use gcnn::bench::peer::Peer;
+use gcnn::bench::{Size, probe};
+use gcnn::{Error, Result};
 
 use super::comparison::{Comparison, Row};
 use super::{BudgetArgs, positive, setting, with_setting};
-use crate::atomic;
-use crate::backend::{DeviceInfo, probe};
-use crate::bench::Size;
-use crate::bench::latency::{Case, MARKERS, random_model};
-use crate::bench::peer::Peer;
-use crate::cli::device::{DeviceArgs, announce};
-use crate::cli::output::{Output, note};
-use crate::cli::subject::Subject;
-use crate::cli::table::duration;
-use crate::error::{Error, Result, ensure};
+use crate::device::{DeviceArgs, announce_without_table};
+use crate::errors::ensure;
+use crate::output::{Output, note};
+use crate::subject::Subject;
+use crate::table::duration;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -73,15 +72,14 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     entrants.sort_by_key(|entrant| !entrant.is_lstm);
     let mut peer = args.peer.as_deref().map(Peer::open).transpose()?.unwrap_or_default();
     let options = args.device.options();
-    let info = probe(&options)?.info().clone();
+    let info = probe(&options)?.device().clone();
     if let Some(path) = args.peer.as_ref().filter(|_| !peer.keep_like(&info.device)) {
         return Err(Error::file(path, format!("has no latency that was measured on a device like {}", info.device)));
     }
     if let Some(folder) = &args.out {
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
     }
-    // The probe is not the model that a tuning table was made for.
-    announce(&DeviceInfo { tuning: None, ..info.clone() });
+    announce_without_table(&info);
 
     let mut comparison = Comparison::new(peer);
     for Entrant { subject: Subject { name, config, vocab_size, .. }, is_lstm, is_preset } in entrants {
@@ -109,7 +107,8 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
         output.line(&text).and_then(|()| output.flush())?;
     }
     if let Some(folder) = &args.out {
-        atomic::replace(&folder.join("latency.md"), |out| writeln!(out, "{text}"))?;
+        let tables = folder.join("latency.md");
+        fs::write(&tables, text + "\n").map_err(Error::io(&tables))?;
         comparison.chart(&info.name).save(&folder.join("latency.svg"))?;
     }
     Ok(())

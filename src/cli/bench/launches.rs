@@ -1,8 +1,9 @@
 //! The table of a batch's launches, for `--profile` and `--plan`.
 
-use crate::backend::profile::{KernelTime, Pass, Work};
-use crate::cli::output::grouped;
-use crate::cli::table::{Table, duration, ratio, rounded};
+use gcnn::bench::{KernelTime, Pass, Work};
+
+use crate::output::grouped;
+use crate::table::{Table, duration, ratio, rounded};
 
 /// Launches of one kernel in one pass.
 #[derive(Default)]
@@ -40,7 +41,8 @@ impl Group {
 
 /// With times, the slowest kernel comes first; without, they are in the order of their first launch.
 pub(super) fn profile_table(launches: &[KernelTime], total_seconds: Option<f64>) -> Table {
-    let (mut groups, mut total) = (Vec::<((&str, Pass), Group)>::new(), Group::default());
+    let mut groups: Vec<((&str, Pass), Group)> = Vec::new();
+    let mut total = Group::default();
     for launch in launches {
         let key = (launch.kernel.as_str(), launch.pass);
         let index = groups.iter().position(|group| group.0 == key).unwrap_or_else(|| {

@@ -9,13 +9,11 @@ mod peak;
 mod throughput;
 
 use clap::builder::RangedU64ValueParser;
+use gcnn::bench::{Budget, Task};
+use gcnn::{Build, DeviceInfo, Result};
 use serde_json::{Value, json};
 
 use super::output::Output;
-use crate::backend::DeviceInfo;
-use crate::backend::tuning::{Build, Task};
-use crate::bench::Budget;
-use crate::error::Result;
 
 const EXAMPLES: &str = "\
 Examples:

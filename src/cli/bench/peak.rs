@@ -1,13 +1,14 @@
 //! `gcnn bench peak`.
 
+use gcnn::bench::cpu_peak;
+use gcnn::{Device, Result};
 use serde_json::json;
 
 use super::{seconds, setting, with_setting};
-use crate::backend::{Device, cpu_peak};
-use crate::cli::device::{HardwareArgs, announce};
-use crate::cli::output::Output;
-use crate::cli::table::rounded;
-use crate::error::{Result, ensure};
+use crate::device::{HardwareArgs, announce};
+use crate::errors::ensure;
+use crate::output::Output;
+use crate::table::rounded;
 
 /// Measure the CPU's limits: multiply-adds in registers, and reading memory
 #[derive(clap::Args)]
@@ -28,7 +29,8 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     );
     let peak = cpu_peak(&options, args.seconds)?;
     announce(&peak.info);
-    let (tflops, bandwidth) = (peak.flops_per_second / 1e12, peak.bytes_per_second);
+    let tflops = peak.flops_per_second / 1e12;
+    let bandwidth = peak.bytes_per_second;
     let record = with_setting(json!({ "bench": "peak", "tflops": tflops, "bytes_per_second": bandwidth }), &peak.info);
     let rates = format!("{} TFLOP/s in registers, {} GB/s from memory", rounded(tflops), rounded(bandwidth / 1e9));
     output.result(&record, format!("{}\n{rates}", setting(&peak.info)))

@@ -1,21 +1,16 @@
 //! `gcnn bench train` and `gcnn bench score`.
 
+use gcnn::bench::throughput::random_engine;
+use gcnn::bench::{Preview, Size, Task, Timing, Tokens, fuses_blocks, preview};
+use gcnn::{Build, Network, Options, Result};
 use serde_json::{Value, json};
 
 use super::launches::{megabytes, profile_table};
 use super::{BudgetArgs, positive, setting, with_setting};
-use crate::backend::Options;
-use crate::backend::cuda::{Preview, preview};
-use crate::backend::profile::fuses_blocks;
-use crate::backend::tuning::{Build, Task};
-use crate::bench::throughput::random_engine;
-use crate::bench::{Size, Timing, Tokens};
-use crate::cli::device::{DeviceArgs, announce};
-use crate::cli::output::{Output, grouped};
-use crate::cli::subject::SubjectArgs;
-use crate::cli::table::{duration, ratio, rounded};
-use crate::error::Result;
-use crate::tape::Network;
+use crate::device::{DeviceArgs, announce};
+use crate::output::{Output, grouped};
+use crate::subject::SubjectArgs;
+use crate::table::{duration, ratio, rounded};
 
 pub(super) const TRAIN_EXAMPLES: &str = "\
 Examples:
@@ -62,7 +57,8 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
     let subject = args.subject.resolve()?;
     let network = subject.network()?;
     let vocab_size = subject.vocab_size;
-    let options = Options { variant: args.variant, ..args.device.options() };
+    let mut options = args.device.options();
+    options.variant = args.variant;
     let mut record = json!({
         "bench": task, "model": subject.name, "batch": size.batch, "length": size.length,
         "preset": subject.preset.map(|preset| preset.name), "shape": subject.config,
@@ -72,7 +68,7 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
         return show_plan(task, &network, size, &options, record, output);
     }
     let mut engine = random_engine(network.clone(), &options)?;
-    let info = engine.info().clone();
+    let info = engine.device().clone();
     announce(&info);
 
     let budget = args.budget.budget();
@@ -106,7 +102,7 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
         format!("{} a batch, the median of {}{spread}", duration(seconds), grouped(repeats)),
     ];
     // The CPU has no second processor to overlap with, and one batch has no next.
-    if engine.card().is_some() && repeats > 1 {
+    if info.device != "cpu" && repeats > 1 {
         let pipelined = task.measure_pipelined(&mut engine, size, repeats)?;
         record["pipelined_seconds"] = pipelined.into();
         let speed = rounded(size.tokens() as f64 / pipelined);
@@ -117,7 +113,8 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
     let launches = if args.profile || task == Task::Score { task.profile(&mut engine, size)? } else { Vec::new() };
     drop(engine);
     if fuses_blocks(&launches) {
-        let mut engine = random_engine(network, &Options { fuse_blocks: Some(false), ..options })?;
+        options.fuse_blocks = Some(false);
+        let mut engine = random_engine(network, &options)?;
         let unfused = task.measure(&mut engine, size, budget)?.timing.median;
         record["unfused_seconds"] = unfused.into();
         lines.push(format!(
@@ -147,7 +144,7 @@ fn show_plan(
     mut record: Value,
     output: &mut Output,
 ) -> Result<()> {
-    let batch = Tokens::new(network.vocab_size).batch(size);
+    let batch = Tokens::new(network.vocab_size()).batch(size);
     let Preview { card, tuning, launches, bytes } = preview(network, &batch, task == Task::Train, options)?;
     let fits = bytes <= card.memory_bytes;
     let Build { version, commit, .. } = Build::current();

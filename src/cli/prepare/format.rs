@@ -1,11 +1,13 @@
 //! The flags that say what a line of text holds. Every command that reads text has them.
 
-use crate::data::TextFormat;
-use crate::error::{Result, ensure};
+use gcnn::Result;
+use gcnn::data::TextFormat;
+
+use crate::errors::ensure;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Text")]
-pub(in crate::cli) struct FormatArgs {
+pub(crate) struct FormatArgs {
     /// What a line holds [default: jsonl if the file starts or is named so, and otherwise text]
     #[arg(long, value_enum)]
     input: Option<Input>,
@@ -26,10 +28,6 @@ enum Input {
 }
 
 impl FormatArgs {
-    pub fn is_given(&self) -> bool {
-        self.input.is_some() || self.field.is_some() || self.ids
-    }
-
     pub fn format(&self) -> Result<TextFormat> {
         let is_json = self.input == Some(Input::Jsonl) || self.field.is_some();
         ensure!(!(is_json && self.ids), "--ids is for text; a JSON line keeps its other fields anyway");

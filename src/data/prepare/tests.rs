@@ -123,7 +123,7 @@ fn a_refusal_names_its_cause_and_leaves_nothing() {
         (PrepareOptions::new(["-", "-"]), "only once"),
         (PrepareOptions::default(), "no training file"),
         (PrepareOptions { max_vocab: Some(4), ..PrepareOptions::new([&good]) }, "at least 5"),
-        (PrepareOptions { vocabulary: Some(given), min_count: 2, ..PrepareOptions::new([&good]) }, "--min-count"),
+        (PrepareOptions { vocabulary: Some(given), min_count: 2, ..PrepareOptions::new([&good]) }, "cannot be limited"),
     ] {
         let error = Dataset::prepare(&options, folder.path().join("new/out"), |_| panic!("work began")).unwrap_err();
         assert!(error.to_string().contains(problem), "{error}");

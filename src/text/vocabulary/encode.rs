@@ -159,7 +159,7 @@ impl Vocabulary {
     }
 
     /// The ids of a text that is to be continued, and how many of them are unknown.
-    pub(crate) fn encode_prompt(&self, prompt: &str) -> (Vec<u32>, usize) {
+    pub fn encode_prompt(&self, prompt: &str) -> (Vec<u32>, usize) {
         let prompt = without_markers(prompt);
         // A subword brings its own space, and is not found after one that stands alone.
         let prompt = prompt.strip_suffix(' ').filter(|_| self.subwords.is_some()).unwrap_or(&prompt);
@@ -171,7 +171,7 @@ impl Vocabulary {
     }
 
     /// The text of `ids`, which follow `prompt`. That of subwords joins on to the prompt as it is.
-    pub(crate) fn decode_after(&self, prompt: &str, ids: &[u32]) -> String {
+    pub fn decode_after(&self, prompt: &str, ids: &[u32]) -> String {
         if self.subwords.is_none() {
             return self.decode(ids);
         }

@@ -47,9 +47,13 @@ impl Stream {
             function!(cuMemFree_v2(_))?
         };
         if address == 0 {
-            let [needed, free, total] = [bytes, free, total].map(|bytes| bytes.div_ceil(1_000_000));
-            let problem = format!("the GPU is out of memory: it has {free} of {total} MB free, and needs {needed} MB");
-            return Err(Error::Device(format!("{problem} for {purpose}")));
+            return Err(Error::OutOfMemory {
+                operation: purpose.to_owned(),
+                needed_bytes: bytes,
+                free_bytes: free,
+                is_gpu: true,
+                remedy: crate::Remedy::SmallerBatches,
+            });
         }
         Ok(Memory { allocation: self.own(address, destroy), bytes })
     }

@@ -8,7 +8,7 @@ use crate::backend::cuda::abi::{ActivateArgs, Address, BackpropArgs, Matrix, Row
 use crate::backend::cuda::arena::Arena;
 use crate::backend::cuda::driver::Grid;
 use crate::backend::cuda::kernels::{Kernel, Launch};
-use crate::backend::cuda::layout::{History, Layout, Shape, Task};
+use crate::backend::cuda::layout::{History, Layout, PlanShape, Task};
 use crate::backend::cuda::packing::Packing;
 use crate::backend::cuda::parameters::{Addresses, BRANCHES};
 use crate::backend::cuda::parts::Parts;
@@ -64,7 +64,7 @@ pub(super) struct Rows {
 pub(super) struct Planner<'a> {
     pub context: Context<'a>,
     pub layout: &'a Layout,
-    pub shape: Shape,
+    pub shape: PlanShape,
     pub program: Program,
     pub arena: Arena,
     pub upload_at: Address,

@@ -76,16 +76,16 @@ mod tests {
     use super::*;
     use crate::backend::cuda::blocks::Blocks;
     use crate::backend::cuda::kernels::Launch;
-    use crate::backend::cuda::layout::{Layout, Shape, Task};
+    use crate::backend::cuda::layout::{Layout, PlanShape, Task};
     use crate::backend::cuda::plan::plan_without_device;
     use crate::backend::profile::Pass;
     use crate::data::Batch;
-    use crate::model::PRESETS;
+    use crate::model::Preset;
 
     #[test]
     fn buckets_cover_each_gradient_once_after_it_is_written_whatever_the_batch() {
         let target = Target::h100();
-        for preset in PRESETS {
+        for preset in Preset::all() {
             let network = preset.config().network(preset.benchmark.vocab_size).unwrap();
             let [few, many] = [1, 2048].map(|tokens| {
                 let mut batch = Batch::new();
@@ -94,7 +94,7 @@ mod tests {
                 }
                 let task = Task::Learn { dropout: true, accumulate: false, update: true };
                 let mut layout = Layout::new(&network, &target, &Blocks::new(&network, &target), &batch, task, false);
-                layout.shape = Shape { reduces: true, ..layout.shape };
+                layout.shape = PlanShape { reduces: true, ..layout.shape };
                 let (plan, packing) = plan_without_device(&network, &target, &layout);
                 let is_in_line = |launch: &Launch| !launch.description.dependent && launch.description.branch == 0;
                 assert!(plan.launches.iter().all(is_in_line), "NCCL's SMs must stay free");

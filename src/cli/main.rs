@@ -1,17 +1,19 @@
-//! The command line: one file per command, and the flags and printing that they share.
+//! The `gcnn` command: one file per subcommand, and the flags and printing that they share. It is a client of the
+//! library like any other program.
 
 mod bench;
 mod device;
 mod doctor;
+mod errors;
 mod eval;
 mod generate;
 mod import;
 mod info;
-mod job;
 mod output;
 mod prepare;
 mod progress;
 mod recipe;
+mod replies;
 mod score;
 mod shape;
 mod subject;
@@ -23,10 +25,9 @@ mod unknown;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use output::{Output, is_closed_pipe, note};
+use gcnn::{Build, Error, Result};
 
-use crate::backend::cuda::ARCHITECTURES;
-use crate::error::Result;
+use output::{Output, is_closed_pipe, note};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -80,7 +81,7 @@ impl Command {
 }
 
 /// Runs the command that the process's arguments name. A refusal exits with 1, and a usage error with 2.
-pub fn main() -> ExitCode {
+fn main() -> ExitCode {
     let matches = Cli::command().version(version()).get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let mut output = Output::new(cli.json);
@@ -89,16 +90,17 @@ pub fn main() -> ExitCode {
     let flushed = output.flush();
     match result.and_then(|code| flushed.map(|()| code)) {
         Ok(code) => code,
-        Err(error) if !is_closed_pipe(&error) => {
-            note(format_args!("error: {error}"));
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(Error::ReportedByParent(_)) => ExitCode::FAILURE,
+        Err(error) => {
+            note(format_args!("error: {}", errors::explain(&error)));
             ExitCode::FAILURE
         }
-        Err(_) => ExitCode::SUCCESS,
     }
 }
 
 fn version() -> &'static str {
-    let kernels = match ARCHITECTURES {
+    let kernels = match Build::ARCHITECTURES {
         "" => "CPU only".to_owned(),
         list => format!("CUDA kernels: {list}"),
     };

@@ -1,5 +1,0 @@
-//! The `gcnn` command.
-
-fn main() -> std::process::ExitCode {
-    gcnn::cli::main()
-}

@@ -1,0 +1,60 @@
+//! The settings that a user asks for, over a recipe that supplies the rest.
+
+use super::recipe::Recipe;
+use super::schedule::Schedule;
+use crate::data::Mode;
+
+/// Changes to a [`Recipe`]. Each field that is set replaces the recipe's field of the same name.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the recipe describes each field")]
+pub struct RecipeChanges {
+    pub mode: Option<Mode>,
+    pub window: Option<usize>,
+    pub batch_tokens: Option<usize>,
+    pub accumulate: Option<usize>,
+    pub epochs: Option<u64>,
+    pub steps: Option<u64>,
+    pub patience: Option<u64>,
+    pub lr: Option<f32>,
+    pub schedule: Option<Schedule>,
+    pub warmup: Option<u64>,
+    pub momentum: Option<f32>,
+    pub clip: Option<f32>,
+    pub weight_decay: Option<f32>,
+    pub dropout: Option<f32>,
+    pub seed: Option<u64>,
+    pub log_every: Option<u64>,
+    pub valid_every: Option<u64>,
+    pub save_every: Option<u64>,
+}
+
+impl RecipeChanges {
+    pub(super) fn set_length(&self) -> bool {
+        self.epochs.is_some() || self.steps.is_some()
+    }
+
+    /// Returns `base` with these changes. Either of `epochs` and `steps` replaces both.
+    pub fn apply(&self, base: &Recipe) -> Recipe {
+        Recipe {
+            mode: self.mode.unwrap_or(base.mode),
+            window: self.window.unwrap_or(base.window),
+            batch_tokens: self.batch_tokens.unwrap_or(base.batch_tokens),
+            accumulate: self.accumulate.unwrap_or(base.accumulate),
+            epochs: if self.set_length() { self.epochs } else { base.epochs },
+            steps: if self.set_length() { self.steps } else { base.steps },
+            patience: self.patience.or(base.patience),
+            lr: self.lr.unwrap_or(base.lr),
+            schedule: self.schedule.unwrap_or(base.schedule),
+            warmup: self.warmup.unwrap_or(base.warmup),
+            momentum: self.momentum.unwrap_or(base.momentum),
+            clip: self.clip.unwrap_or(base.clip),
+            weight_decay: self.weight_decay.unwrap_or(base.weight_decay),
+            dropout: self.dropout.unwrap_or(base.dropout),
+            seed: self.seed.unwrap_or(base.seed),
+            log_every: self.log_every.unwrap_or(base.log_every),
+            valid_every: self.valid_every.or(base.valid_every),
+            save_every: self.save_every.or(base.save_every),
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! The library as another program uses it, through its public names alone.
+
+mod corpus;
+mod fine_tuning;
+mod models;
+mod resuming;
+mod safety;
