@@ -283,7 +283,8 @@ fn ranks_skip_steps_together() {
     // One line has a word whose vector is not finite, so one pass of one rank meets it in each epoch. It is not in
     // the first batch, by which the weights are judged.
     let scratch = Scratch::new();
-    scratch.write("text/train.txt", "a bad a a a a a\n".to_owned() + &"a b a b a b a\n".repeat(383));
+    let plain = "a b a b a b a\n";
+    scratch.write("text/train.txt", plain.repeat(100) + "a bad a a a a a\n" + &plain.repeat(283));
     scratch.run(&format!("train text --out start {GCNN} --embed 8 --cutoffs none --steps 1")).succeeded();
     let mut options = gcnn::Options::default();
     options.device = gcnn::Device::Cpu;
