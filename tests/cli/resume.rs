@@ -43,6 +43,7 @@ fn a_run_that_is_killed_again_and_again_ends_with_the_same_bits() {
     let arguments = |out: &str| format!("train text --out {out} --resume --steps 120 --save-every 3 {QUICK}");
     scratch.run(&arguments("whole")).succeeded();
     let logged = || fs::read_to_string(scratch.path("killed/metrics.jsonl")).map_or(0, |text| text.lines().count());
+    let staged = || snapshot(&scratch, "killed").into_keys().filter(|name| name.starts_with(".partial-")).count();
     for round in 0..20 {
         let mut child =
             scratch.command(&arguments("killed")).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
@@ -55,11 +56,21 @@ fn a_run_that_is_killed_again_and_again_ends_with_the_same_bits() {
         if scratch.path("killed/config.json").exists() {
             scratch.run("info killed").succeeded();
         }
-        let staged = snapshot(&scratch, "killed").into_keys().filter(|name| name.starts_with(".partial-"));
-        assert!(staged.count() <= 1, "half-written files pile up");
+        // One save stages a model's three files together.
+        assert!(staged() <= 3, "half-written files pile up");
     }
     assert!(scratch.run(&arguments("killed")).record()["resumed_from"].is_u64());
     assert_same_run(&scratch, ["whole", "killed"]);
+}
+
+#[test]
+fn a_resumed_run_removes_what_a_killed_one_had_half_written() {
+    let scratch = scratch();
+    scratch.run(&format!("train text --out run --steps 2 {QUICK}")).succeeded();
+    scratch.write("run/.partial-gcnn-empty", "");
+    scratch.write("run/.partial-gcnn-begun", "half");
+    scratch.run("train text --out run --resume --steps 4").succeeded();
+    assert!(!snapshot(&scratch, "run").into_keys().any(|name| name.starts_with(".partial-")));
 }
 
 #[test]
