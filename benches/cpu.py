@@ -1,4 +1,4 @@
-"""Times gcnn and the PyTorch peer in turn on the CPU, and prints Markdown tables. It needs PyTorch.
+"""Times gcnn and its peers in turn on the CPU, and prints Markdown tables. It needs PyTorch and ONNX Runtime.
 
 The first round tries every form of the peer. Later ones alternate gcnn with the fastest, and each side's best counts.
 """
@@ -20,7 +20,12 @@ class Work(NamedTuple):
     shape: str
     batch: int
     length: int
-    avx2: bool = False  # Forces gcnn to AVX2, and both sides to f32.
+    flags: str = ""  # These are for gcnn alone.
+    forms: str = ""  # The peer's forms, where they are not all of PyTorch's.
+
+
+def in_int8(preset: str, batch: int, length: int) -> Work:
+    return Work("score", f"--preset {preset}", batch, length, "--precision=int8", "onnx")
 
 
 WORK = {
@@ -30,12 +35,19 @@ WORK = {
     "sentence-8b": Work("score", "--preset gcnn-8b", 1, 21),
     "sentence-small": Work("score", "--preset small", 1, 21),
     "score-lstm": Work("score", "--preset lstm-2048", 750, 20),
-    "train-avx2": Work("train", "--preset small", 8, 256, avx2=True),
+    "score-8b-int8": in_int8("gcnn-8b", 750, 20),
+    "score-small-int8": in_int8("small", 750, 20),
+    "sentence-8b-int8": in_int8("gcnn-8b", 1, 21),
     # Nothing was tuned for these, and no size is a multiple of a tile's.
     "train-odd": Work("train", "--embed 100 --layers [(333,3)]*3", 37, 19),
     "score-odd": Work("score", "--embed 100 --layers [(333,3)]*3", 3, 401),
 }
 BARE_PRODUCT = "kernel conv --rows 2048 --inputs 1024 --width 512 --taps 1 --gate linear --pass forward --repeats 50"
+# These hold PyTorch's own kernels, oneDNN's and MKL's to the instructions of one of gcnn's variants.
+PYTORCH_LIMITS = {
+    "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"},
+    "avx512vnni": {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_VNNI", "MKL_ENABLE_INSTRUCTIONS": "AVX512_E1"},
+}
 # Kernels with less of a batch's time are left out of the second table.
 LEAST_SHARE = 0.01
 
@@ -51,6 +63,8 @@ class Limits(NamedTuple):
 def time_gcnn(args: argparse.Namespace, arguments: list[str]) -> Record:
     """Its peak memory is the process's, as the peer's is."""
     command = [args.gcnn, "bench", *arguments, "--device=cpu", f"--threads={args.threads}", "--json"]
+    if args.variant:
+        command.append(f"--variant={args.variant}")
     process = subprocess.Popen(command, stdout=subprocess.PIPE)
     assert process.stdout is not None
     output = process.stdout.read()
@@ -85,8 +99,9 @@ def compare(work: Work, args: argparse.Namespace) -> tuple[Record, Record]:
     """The best result of gcnn, with a profile, and that of the peer."""
     sizes = [f"--batch={work.batch}", f"--length={work.length}", f"--seconds={args.seconds}"]
     arguments = [work.task, *work.shape.split(), *sizes]
-    own = [*arguments, "--profile", *(["--variant=avx2", "--precision=f32"] if work.avx2 else [])]
-    ours, theirs = [time_gcnn(args, own)], time_peer(args, arguments, "*-f32" if work.avx2 else args.forms)
+    own = [*arguments, "--profile", *work.flags.split()]
+    ours = [time_gcnn(args, own)]
+    theirs = time_peer(args, arguments, work.forms or args.forms)
     for _ in range(args.rounds - 1):
         ours.append(time_gcnn(args, own))
         theirs += time_peer(args, arguments, fastest(theirs)["form"])
@@ -97,13 +112,11 @@ def row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def work_row(name: str, own: Record, peer: Record, limits: Limits) -> str:
+def work_row(name: str, own: Record, peer: Record) -> str:
     speeds = (f"{side['tokens_per_second']:,.0f}" for side in (own, peer))
     ratio = f"{peer['seconds'] / own['seconds']:.2f}"
-    # The limits were measured with the default instructions.
-    of_bare = "" if WORK[name].avx2 else f"{own['tflops'] / limits.product_tflops:.0%}"
     memory = (f"{side['peak_bytes'] / 1e6:,.0f}" for side in (own, peer))
-    return row(f"`{name}`", *speeds, ratio, of_bare, *memory, f"`{peer['form']}`")
+    return row(f"`{name}`", *speeds, ratio, *memory, f"`{peer['form']}`")
 
 
 def kernel_rows(name: str, profile: list[Record], limits: Limits) -> list[str]:
@@ -124,11 +137,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gcnn", help="a release build")
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
-    parser.add_argument("--forms", default="*", help="the peer's forms, such as eager,compile; train-avx2 tries all")
+    parser.add_argument("--forms", default="*", help="PyTorch's forms, such as eager,compile")
+    parser.add_argument("--variant", choices=PYTORCH_LIMITS, help="holds gcnn and PyTorch to these instructions")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=3, help="for each timing")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
+    if args.variant:
+        if any(WORK[name].forms for name in args.work):
+            parser.error("ONNX Runtime cannot be held to --variant: choose --work without it")
+        os.environ.update(PYTORCH_LIMITS[args.variant])
 
     samples, results = [measure_limits(args)], {}
     for name in args.work:
@@ -144,14 +162,15 @@ def main() -> None:
         f"{limits.register_tflops * 1e3:.0f} GFLOP/s in registers, {limits.product_tflops * 1e3:.0f} in a bare "
         f"product, {limits.bytes_per_second / 1e9:.0f} GB/s from memory.\n"
     )
-    headings = ["Work", "gcnn, tokens/s", "PyTorch, tokens/s", "Ratio", "Of a bare product", "gcnn, MB", "PyTorch, MB"]
-    print(row(*headings, "PyTorch's fastest form"), row("---", *["--:"] * 6, "---"), sep="\n")
+    headings = ["Work", "gcnn, tokens/s", "Peer, tokens/s", "Ratio", "gcnn, MB", "Peer, MB", "The peer's fastest form"]
+    print(row(*headings), row("---", *["--:"] * 5, "---"), sep="\n")
     for name, (own, peer) in results.items():
-        print(work_row(name, own, peer, limits))
+        print(work_row(name, own, peer))
     headings = ["Work", "Kernel", "Of the time", "Of the arithmetic peak", "Of the memory peak"]
     print("", row(*headings), row("---", "---", *["--:"] * 3), sep="\n")
     for name, (own, _) in results.items():
-        if not WORK[name].avx2:
+        # The limits were measured in the default format.
+        if not WORK[name].flags:
             print(*kernel_rows(name, own["profile"], limits), sep="\n")
 
 

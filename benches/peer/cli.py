@@ -8,7 +8,7 @@ import math
 import re
 
 from . import supervisor
-from .forms import kernel_forms, model_forms
+from .forms import kernel_forms, model_forms, onnx_forms
 from .jobs import Job, KernelJob, ModelJob, Settings
 from .shapes import PRESETS, Shape, parse_layers
 
@@ -125,11 +125,12 @@ def model_jobs(args: argparse.Namespace, gpu: bool) -> list[Job]:
     else:
         presets, cases = [args.preset], [(None, size) for size in itertools.product(args.batch, args.length)]
     shapes = {preset: resolve_shape(preset, args) for preset in presets}
+    deployed = onnx_forms() if args.command == "score" and not gpu else []
     return [
         ModelJob(args.command, preset, shape, batch, length, form, case)
         for case, (batch, length) in cases
         for preset, shape in shapes.items()
-        for form in model_forms(shape, length, gpu, training=args.command == "train")
+        for form in model_forms(shape, length, gpu, training=args.command == "train") + deployed
     ]
 
 

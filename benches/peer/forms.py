@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from .shapes import Shape
 
 # In the order of trying, which is by the time they take to start.
-MODES = ("bare", "eager", "graph", "compile", "compile+graph", "compile+static", "autotune+graph")
-OPERATORS = ("matmul", "lstm", "fused", "conv", "cell")
+MODES = ("bare", "eager", "graph", "compile", "compile+graph", "compile+static", "autotune+graph", "onnx")
+OPERATORS = ("matmul", "lstm", "fused", "conv", "cell", "small", "medium", "large")
 
 # A longer loop of cells cannot be compiled in reasonable time.
 MAX_CELL_STEPS = 32
@@ -24,6 +24,7 @@ class Form:
         compile+static  `torch.compile` on the whole model, at fixed tail capacities
         compile+graph   the same, replayed as a CUDA graph
         autotune+graph  the same, compiled with `max-autotune`
+        onnx            ONNX Runtime in place of PyTorch, in 8 bits
 
     Operators:
         conv    cuDNN's or oneDNN's convolution, channels last
@@ -31,6 +32,7 @@ class Form:
         lstm    `nn.LSTM`'s kernel: cuDNN or oneDNN
         cell    one product for all inputs, then a product and a cell per step
         fused   an update in one pass
+        small, medium, large    how much each call of ONNX Runtime takes
     """
 
     mode: str
@@ -60,7 +62,9 @@ class Form:
         return MODES.index(self.mode), OPERATORS.index(self.operator)
 
     def matches(self, patterns: list[str]) -> bool:
-        """A pattern is a mode, or a glob for the whole name."""
+        """A pattern is a mode, or a glob for the whole name. The other peer's forms must be asked for."""
+        if self.mode == "onnx":
+            patterns = [pattern for pattern in patterns if pattern.startswith("onnx")]
         return any(pattern == self.mode or fnmatchcase(self.name, pattern) for pattern in patterns)
 
 
@@ -80,6 +84,10 @@ def model_forms(shape: Shape, length: int, gpu: bool, training: bool) -> list[Fo
     if shape.lstm and gpu and not training:
         kinds.insert(0, ("lstm", "f16"))
     return [Form(mode, operator, precision, padded=gpu) for mode in modes for operator, precision in kinds]
+
+
+def onnx_forms() -> list[Form]:
+    return [Form("onnx", size, "int8", padded=False) for size in ("small", "medium", "large")]
 
 
 def kernel_forms(kernel: str, direction: str | None, gpu: bool) -> list[Form]:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 import torch
 
 from . import kernels
-from .batch import Zipf
+from .batch import Ids, Zipf
 from .device import captured, device_seconds, peak_bytes, reset_peak_bytes
 from .jobs import Job, KernelJob, ModelJob, Record, Settings
+from .shapes import Shape
 from .steps import Generator, Setup, Trainer, scorer
-from .weights import random_weights
+from .weights import Weights, fold, lay_out, random_weights
 
 
 def measure(job: Job, settings: Settings, device: torch.device) -> Record:
@@ -34,6 +35,15 @@ def sample(timed_call: Callable[[], float], settings: Settings) -> list[float]:
     return sorted(repeat(settings.seconds, settings.repeats))
 
 
+def onnx_scorer(shape: Shape, stored: Weights, size: str) -> Callable[[Ids, Ids], torch.Tensor]:
+    # A machine that times only PyTorch need not have ONNX Runtime.
+    from .deployed import SIZES, Scorer
+
+    operands = fold(lay_out(stored, padded=False), torch.float32)
+    score = Scorer(shape, {name: x.numpy() for name, x in operands.items()}, SIZES[size], torch.get_num_threads())
+    return lambda inputs, targets: torch.from_numpy(score(inputs, targets))
+
+
 def model_call(job: ModelJob, setup: Setup) -> Callable[[], float]:
     """Returns a function that draws a fresh batch, and times the model on it."""
     weights, size, zipf = random_weights(job.shape, setup.device), (job.batch, job.length), Zipf(job.shape.vocab_size)
@@ -47,7 +57,11 @@ def model_call(job: ModelJob, setup: Setup) -> Callable[[], float]:
             return time.perf_counter() - started
 
         return timed_token
-    step = Trainer(setup, weights, size).step if job.bench == "train" else scorer(setup, weights, size)
+    step: Callable[[Ids, Ids], torch.Tensor]
+    if job.form.mode == "onnx":
+        step = onnx_scorer(job.shape, weights, job.form.operator)
+    else:
+        step = Trainer(setup, weights, size).step if job.bench == "train" else scorer(setup, weights, size)
 
     def timed_batch() -> float:
         inputs, targets = zipf.draw(*size)

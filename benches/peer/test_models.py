@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from peer.batch import END_OF_SENTENCE, NO_TARGET, static_capacities
 from peer.device import open_device
 from peer.forms import Form, model_forms
+from peer.measure import onnx_scorer
 from peer.shapes import PRESETS, Shape, parse_layers
 from peer.steps import Generator, Setup, Trainer, scorer
 from peer.weights import random_weights
@@ -113,6 +114,16 @@ class Models(unittest.TestCase):
 
     def assert_logprobs(self, actual, expected, setup):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCES[setup.form.precision][0])
+
+    @unittest.skipUnless(DEVICE.type == "cpu", "ONNX Runtime is a peer on the CPU")
+    def test_onnx_runtime_scores_as_expected_within_8_bits(self):
+        from peer.deployed import SIZES, Sizes
+
+        with mock.patch.dict(SIZES, tiny=Sizes(tokens=200, rows=50, words=16)):
+            score = onnx_scorer(ADAPTIVE.shape, ADAPTIVE.weights(), "tiny")
+        logprobs = score(ADAPTIVE.inputs, ADAPTIVE.targets.clip(0)).numpy()[ADAPTIVE.targets.ravel() != NO_TARGET]
+        expected = np.concatenate(ADAPTIVE.expected["sentence_logprobs"])
+        self.assertLess(np.abs(logprobs - expected).mean(), 0.05 * expected.std())
 
     def test_sentences_score_as_expected(self):
         def check(fixture, setup):

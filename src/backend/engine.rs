@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::profile::{KernelSamples, KernelTime, Pass, Selection};
 use super::tuning::{Card, Tuning, TuningInfo};
-use super::{Backend, Carried, DeviceInfo, Dropout, Learn, Options, PendingScores, Precision, Store, Update};
+use super::{
+    Backend, Carried, DeviceInfo, Dropout, Learn, Options, PendingScores, Precision, Store, StoredWeights, Update,
+};
 use crate::data::{Batch, NO_TARGET};
 use crate::error::{Error, Result, ensure, ensure_setting};
 use crate::random::derive;
@@ -149,7 +151,7 @@ impl Engine {
 
     /// The number format in use, which is never [`Precision::Auto`].
     pub fn precision(&self) -> Precision {
-        if self.info.precision == "f32" { Precision::F32 } else { Precision::Bf16 }
+        Precision::named(self.info.precision)
     }
 
     /// Draws all parameters afresh, scaled for training at this `dropout` rate. They are the same on every device.
@@ -291,6 +293,12 @@ impl Engine {
         }
     }
 
+    /// See [`Backend::freeze`].
+    pub(crate) fn freeze(&mut self, stored: &Arc<dyn StoredWeights>) -> bool {
+        self.version = new_version();
+        self.backend.freeze(stored)
+    }
+
     /// Appends the log-probability of each target; see [`Backend`] for `states`.
     pub(crate) fn score_from(
         &mut self,
@@ -397,6 +405,7 @@ impl Engine {
     }
 
     fn learn(&self, batch: &Batch, step: &Step, Part { targets, is_first, is_last }: Part) -> Result<Learn> {
+        self.precision().check_learns()?;
         step.check()?;
         self.check(batch)?;
         ensure!(targets > 0, "a training batch needs at least one target");

@@ -44,6 +44,15 @@ pub(crate) enum Store {
     Momentum,
 }
 
+/// A model's file, whose tensors can be read where they lie.
+pub(crate) trait StoredWeights: Send + Sync {
+    /// One of the network's parameters, in its file's layout.
+    fn tensor(&self, name: &str) -> &[f32];
+
+    /// Fails if the file was written to since it was opened, so that its tensors may be another model's.
+    fn check_unchanged(&self) -> Result<()>;
+}
+
 /// One forward and backward pass, and perhaps the update after it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Learn {
@@ -81,7 +90,7 @@ pub struct DeviceInfo {
     pub device: String,
     /// The processor or card.
     pub name: String,
-    /// `f32` or `bf16`.
+    /// `f32`, `bf16`, `int16` or `int8`.
     pub precision: &'static str,
     /// The instruction set or kernel family.
     pub kernels: &'static str,
@@ -116,6 +125,11 @@ pub(crate) trait Backend: Send {
     /// Writes a matrix that has a column for each of its `outputs`.
     fn write_transposed(&mut self, store: Store, weights: WeightsId, matrix: &[f32], outputs: usize) -> Result<()> {
         self.write(store, weights, Field::Matrix, &transpose(matrix, outputs))
+    }
+
+    /// Takes all values from `stored`, and copies none until they change. Returns false if the device cannot.
+    fn freeze(&mut self, _stored: &Arc<dyn StoredWeights>) -> bool {
+        false
     }
 
     /// Starts on the log-probability of each target, in row order, and may return before it has them. A batch without

@@ -27,13 +27,45 @@ pub enum Device {
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Precision {
-    /// bf16 on a GPU and on a CPU with AVX-512 BF16, and otherwise f32
+    /// The fastest that is at least as exact as bf16: bf16 on a GPU or with AMX, int16 on other x86-64, or else f32
     #[default]
     Auto,
     /// 32 bits; CPU only
     F32,
     /// 16 bits, with the range of f32
     Bf16,
+    /// 16-bit integers with scales, which are more exact than bf16; CPU only
+    Int16,
+    /// 8-bit integers with scales, for scoring; CPU only
+    Int8,
+}
+
+impl Precision {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Precision::Auto => "auto",
+            Precision::F32 => "f32",
+            Precision::Bf16 => "bf16",
+            Precision::Int16 => "int16",
+            Precision::Int8 => "int8",
+        }
+    }
+
+    /// The format that a [`DeviceInfo`](super::DeviceInfo) names.
+    pub(crate) fn named(name: &str) -> Precision {
+        let formats = [Precision::F32, Precision::Bf16, Precision::Int16, Precision::Int8];
+        formats.into_iter().find(|format| format.name() == name).expect("a device names one of the formats")
+    }
+
+    /// Refuses a format that is too coarse for gradients.
+    pub(crate) fn check_learns(self) -> Result<(), Error> {
+        match self {
+            Precision::Auto | Precision::F32 | Precision::Bf16 | Precision::Int16 => Ok(()),
+            Precision::Int8 => {
+                Err(Error::Invalid("int8 is only for scoring: train in auto, f32, bf16 or int16".into()))
+            }
+        }
+    }
 }
 
 /// Which kernels a device may use.

@@ -25,7 +25,12 @@ pub fn reference_options(device: &DeviceInfo, threads: Option<usize>) -> Options
 
 /// The largest [`Outcome::error`] that rounding explains.
 pub fn tolerance(device: &DeviceInfo) -> f64 {
-    if device.precision == "f32" { 1e-3 } else { 0.1 }
+    match Precision::named(device.precision) {
+        Precision::F32 => 1e-3,
+        Precision::Int16 => 0.02,
+        Precision::Auto | Precision::Bf16 => 0.1,
+        Precision::Int8 => 0.3,
+    }
 }
 
 /// An engine whose activations and logits are near 1, where a fault shows; a new model's are near 0. Each value is

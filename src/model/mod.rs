@@ -80,16 +80,22 @@ impl Model {
     }
 
     /// Opens a folder written by [`Model::save`], by training or by importing.
+    ///
+    /// On the CPU the weights stay in their file until they are changed. The file may be replaced or deleted meanwhile,
+    /// but once something writes into it, the model returns errors.
     pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Model> {
         Model::load_described(Description::open(&folder)?, folder, options)
     }
 
     /// As [`Model::load`], for a caller that has opened the folder's description to check its input first.
     pub fn load_described(description: Description, folder: impl AsRef<Path>, options: &Options) -> Result<Model> {
-        let weights = description.open_weights(folder.as_ref())?;
+        let weights = Arc::new(description.open_weights(folder.as_ref())?);
         let mut engine = Engine::blank(description.network()?, options)?;
-        for (name, shape) in engine.network().parameters() {
-            engine.write(Store::Values, &name, &shape, &weights.values(&name)?)?;
+        let is_frozen = weights.can_stay_mapped() && engine.freeze(&(weights.clone() as _));
+        if !is_frozen {
+            for (name, shape) in engine.network().parameters() {
+                engine.write(Store::Values, &name, &shape, &weights.values(&name)?)?;
+            }
         }
         Ok(Model::around(engine, description, Provenance::Loaded))
     }

@@ -5,14 +5,16 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Seek;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use memmap2::Mmap;
 use rayon::prelude::*;
-use safetensors::tensor::{Dtype, Metadata, SafeTensors};
+use safetensors::tensor::{Dtype, Metadata, SafeTensors, TensorInfo};
 use serde_json::{Map, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::atomic::Staged;
+use crate::backend::StoredWeights;
 use crate::error::{Error, Result};
 use crate::tensor::Array;
 
@@ -33,6 +35,9 @@ const BLOCK_BYTES: usize = 1 << 20;
 /// A mapped file whose checksum matches, or that another program wrote.
 pub(crate) struct TensorFile {
     path: PathBuf,
+    file: File,
+    /// What [`stamp`] gave before the file was read.
+    stamp: (u64, Option<SystemTime>),
     map: Mmap,
     data_start: usize,
     header: Metadata,
@@ -69,6 +74,7 @@ impl TensorFile {
 
     pub fn open(path: &Path) -> Result<TensorFile> {
         let file = File::open(path).map_err(Error::io(path))?;
+        let stamp = stamp(&file, path)?;
         // SAFETY: gcnn replaces such a file and never writes into one, and nobody else may while it is mapped.
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
         let (length, header) = SafeTensors::read_metadata(&map)
@@ -76,7 +82,8 @@ impl TensorFile {
         let mut notes: Notes = header.metadata().clone().into_iter().flatten().collect();
         let stored = notes.remove(CHECKSUM);
         let data_start = size_of::<u64>() + length;
-        let file = TensorFile { path: path.to_owned(), map, data_start, header, notes, checksum: stored.clone() };
+        let file =
+            TensorFile { path: path.to_owned(), file, stamp, map, data_start, header, notes, checksum: stored.clone() };
         // Other programs write no checksum, and none of our notes.
         if stored.is_none() && file.notes.keys().any(|key| key.starts_with(NOTE_PREFIX)) {
             return Err(Error::file(path, format!("is damaged or was edited: it has lost its {CHECKSUM}")));
@@ -110,9 +117,38 @@ impl TensorFile {
         })
     }
 
+    /// Whether every tensor can be read in place. Windows would not let a save replace a file that is mapped.
+    pub fn can_stay_mapped(&self) -> bool {
+        let is_in_place = |info: &TensorInfo| {
+            info.dtype == Dtype::F32 && bytemuck::try_cast_slice::<u8, f32>(self.bytes(info.data_offsets)).is_ok()
+        };
+        cfg!(unix) && self.header.tensors().into_values().all(is_in_place)
+    }
+
     fn bytes(&self, (start, end): (usize, usize)) -> &[u8] {
         &self.map[self.data_start..][start..end]
     }
+}
+
+/// This is only for a file that [can stay mapped](TensorFile::can_stay_mapped), and whose shapes were checked.
+impl StoredWeights for TensorFile {
+    fn tensor(&self, name: &str) -> &[f32] {
+        let info = self.header.info(name).expect("the file has each of the network's parameters");
+        bytemuck::cast_slice(self.bytes(info.data_offsets))
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        if stamp(&self.file, &self.path)? == self.stamp {
+            return Ok(());
+        }
+        Err(Error::file(&self.path, "was written to while the model was in use: load it again"))
+    }
+}
+
+/// The length and the time of change, one of which any write alters.
+fn stamp(file: &File, path: &Path) -> Result<(u64, Option<SystemTime>)> {
+    let metadata = file.metadata().map_err(Error::io(path))?;
+    Ok((metadata.len(), metadata.modified().ok()))
 }
 
 /// Names the first difference between the tensors `found` in a file and those that a model needs.

@@ -61,6 +61,7 @@ impl<'a> Settlement<'a> {
                 rate_was_given: request.recipe.lr.is_some(),
             },
         };
+        origin.precision.check_learns()?;
         let options = Options { precision: origin.precision, kernels: origin.kernels, ..options };
         Ok(Settlement { request, run, earlier, origin, options })
     }

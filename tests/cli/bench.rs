@@ -37,13 +37,21 @@ fn rates_follow_from_the_time_and_the_profile_needs_the_same_work() {
 
 #[test]
 fn the_cpu_computes_in_the_precision_and_variant_that_are_asked_for() {
-    for precision in ["f32", "bf16"] {
+    for precision in ["f32", "bf16", "int16"] {
         let flags = format!("--variant plain --precision {precision} --json");
         let record = Scratch::new().run(&format!("bench train {SHAPE} {ONCE} {flags}")).record();
         assert_eq!([&record["kernels"], &record["precision"]], ["plain", precision]);
     }
     let record = Scratch::new().run(&format!("bench score {SHAPE} {ONCE} --json")).record();
-    assert_eq!(record["precision"], if record["kernels"] == "avx512bf16" { "bf16" } else { "f32" });
+    let fastest = match record["kernels"].as_str().unwrap() {
+        "amx" => "bf16",
+        kernels if kernels.starts_with("avx") => "int16",
+        _ => "f32",
+    };
+    assert_eq!(record["precision"], fastest);
+    let record = Scratch::new().run(&format!("bench score {SHAPE} {ONCE} --precision int8 --json")).record();
+    assert_eq!(record["precision"], "int8");
+    Scratch::new().run(&format!("bench train {SHAPE} {ONCE} --precision int8")).refused("int8 is only for scoring");
 }
 
 #[test]

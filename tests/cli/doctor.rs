@@ -14,7 +14,7 @@ fn a_machine_without_a_gpu_is_healthy_and_is_told_why() {
         assert_eq!(check.is_some(), fastest != "plain", "{probe} in {report}");
     }
     for check in checks {
-        let limit = if check["name"].as_str().unwrap().starts_with("avx512bf16") { 0.1 } else { 1e-3 };
+        let limit = if check["name"].as_str().unwrap().starts_with("amx") { 0.1 } else { 5e-3 };
         assert!(check["error"].as_f64().unwrap() < limit, "{check}");
     }
     assert!(!checks.iter().any(|check| check["name"].as_str().unwrap().starts_with("plain")), "{report}");

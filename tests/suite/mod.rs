@@ -6,6 +6,7 @@ mod blocks;
 mod convolution;
 mod determinism;
 mod fixtures;
+mod formats;
 mod lstm;
 mod oracle;
 mod softmax;
@@ -51,6 +52,7 @@ pub fn trials(family: &str, device: Device, platform: Result<Platform, String>) 
         ("convolution", convolution::cases()),
         ("determinism", determinism::cases(device)),
         ("fixtures", fixtures::cases()),
+        ("formats", formats::cases(device)),
         ("lstm", lstm::cases()),
         ("softmax", softmax::cases()),
         ("states", states::cases()),

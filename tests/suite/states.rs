@@ -25,7 +25,7 @@ pub(super) fn cases() -> Vec<Case> {
         config.gate = gate;
         config.cutoffs = cutoffs.to_vec();
         Case::new(name, move |platform: &Platform| {
-            for setup in platform.usual() {
+            for setup in platform.usual().iter().chain(&platform.for_scoring) {
                 check(&mut model(&config, setup), setup);
             }
         })

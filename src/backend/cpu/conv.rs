@@ -5,7 +5,9 @@ use super::pass::{Context, Execution};
 use super::pointwise::{backprop_sweeps, emit_sweeps};
 use super::row::Row;
 use super::simd::Packet;
+use super::toom_cook::Algorithm;
 use super::weight_gradient::Outer;
+use super::windows::Windows;
 use crate::backend::profile::Pass;
 use crate::error::Result;
 use crate::tape::program::{Backprop, Buffer, Emit};
@@ -25,14 +27,48 @@ impl Execution<'_> {
         }
     }
 
-    pub fn conv(&self, input: Buffer, weights: WeightsId, gate: Gate, preactivations: Option<Buffer>, emit: &Emit) {
+    /// Each segment's inputs, after those that it carries.
+    fn input_windows(&self, input: Buffer, weights: WeightsId) -> Windows<'_> {
+        let parameters = &self.context.parameter_sets[weights];
+        let mut windows = Windows::default();
+        for (index, segment) in self.batch.segments.iter().enumerate() {
+            let carried = (0..parameters.weights.taps - 1).map(|row| self.carried(index, weights, row));
+            let own = segment.rows.clone().map(|row| self.buffer(input).row(row));
+            windows.push_segment(
+                parameters.algorithm,
+                segment.rows.len(),
+                carried.chain(own),
+                self.context.cores.zeros(),
+            );
+        }
+        windows
+    }
+
+    /// A row's gradient comes from that row and the later ones of its segment that read it.
+    fn gradient_windows(&self, gradient: Buffer, algorithm: Algorithm) -> Windows<'_> {
+        let mut windows = Windows::default();
+        for segment in &self.batch.segments {
+            let own = segment.rows.clone().map(|row| self.buffer(gradient).row(row));
+            windows.push_segment(algorithm, segment.rows.len(), own, self.context.cores.zeros());
+        }
+        windows
+    }
+
+    pub fn conv(
+        &self,
+        input: Buffer,
+        weights: WeightsId,
+        gate: Gate,
+        preactivations: Option<Buffer>,
+        emit: &Emit,
+    ) -> Result<()> {
         let Context { cores, parameter_sets, layout, .. } = self.context;
         let parameters = &parameter_sets[weights];
         let rows = self.batch.rows();
         let parts = gate.parts();
-        self.context.timed("conv", &parameters.weights.name, Pass::Forward, || {
-            let taps = |row, tap| self.tap(input, weights, row, tap);
-            let mut work = cores.forward(parameters, rows, parts, &taps, &|row, first, sums| {
+        self.context.try_timed(kernel_name(parameters.algorithm), &parameters.weights.name, Pass::Forward, || {
+            let windows = self.input_windows(input, weights);
+            let mut work = self.context.forward(parameters, &windows, parts, &|row, first, sums| {
                 if let Some(preactivations) = preactivations {
                     // SAFETY: an epilogue has its part of the row to itself.
                     unsafe { self.buffer(preactivations).write(&cores.isa, row, first, sums) };
@@ -41,18 +77,18 @@ impl Execution<'_> {
                 let packets = sums.len() / parts;
                 // SAFETY: as above.
                 unsafe { self.emit(emit, row, first / parts, &mut sums[..packets]) };
-            });
+            })?;
             // A continuation will need all but the oldest of the last row's taps.
             for tap in 1..parameters.weights.taps {
-                self.carry(layout.row(weights, tap - 1), &|last| taps(last, tap));
+                self.carry(layout.row(weights, tap - 1), &|last| self.tap(input, weights, last, tap));
             }
             work += self.context.buffer_traffic(rows * parameters.weights.width * emit_sweeps(emit));
             // The product counted its sums as stored, which they are only if they are kept.
             if preactivations.is_none() {
                 work.bytes -= self.context.buffer_traffic(rows * parameters.weights.outputs()).bytes;
             }
-            work
-        });
+            Ok(work)
+        })
     }
 
     pub fn conv_backward(
@@ -62,48 +98,28 @@ impl Execution<'_> {
         weights: WeightsId,
         backprop: &Backprop,
     ) -> Result<()> {
-        let Context { cores, parameter_sets, .. } = self.context;
-        let parameters = &parameter_sets[weights];
-        let rows = self.batch.rows();
-        let gradient = self.buffer(gradient);
-        let last_tap = parameters.weights.taps - 1;
-        // Each token of the weight gradient's sum is a row, and the tap of that row that reads the token.
-        let mut tokens = Vec::with_capacity(rows);
-        let mut starts = Vec::new();
-        for (index, segment) in self.batch.segments.iter().enumerate() {
-            starts.push(tokens.len());
-            // The inputs in a carried state count as tokens without a gradient.
-            if self.state_before(index).is_some() {
-                tokens.extend((0..last_tap).map(|tap| (segment.rows.start, tap)));
-            }
-            tokens.extend(segment.rows.clone().map(|row| (row, last_tap)));
-        }
-        let outer = Outer {
-            tokens: tokens.len(),
-            gradient: &|token| {
-                let (row, tap) = tokens[token];
-                if tap == last_tap { gradient.row(row) } else { cores.zeros() }
-            },
-            input: &|token| {
-                let (row, tap) = tokens[token];
-                self.tap(input, weights, row, tap)
-            },
-            starts: &starts,
-        };
-        self.context.weight_gradient("conv", parameters, &outer, self.accumulates())?;
-        self.context.timed("conv", &parameters.weights.name, Pass::Dgrad, || {
-            // A row's gradient comes from the later rows of its segment that read it.
-            let readers = |row: usize, tap: usize| {
-                let reader = row + last_tap - tap;
-                let (_, segment_rows) = self.segment(row);
-                if reader < segment_rows.end { gradient.row(reader) } else { cores.zeros() }
-            };
+        let parameters = &self.context.parameter_sets[weights];
+        let kernel = kernel_name(parameters.algorithm);
+        let layer = &parameters.weights.name;
+        let gradient = &self.gradient_windows(gradient, parameters.algorithm);
+        self.context.try_timed(kernel, layer, Pass::Wgrad, || {
+            let outer = Outer { gradient, input: &self.input_windows(input, weights) };
+            self.context.weight_gradient(parameters, &outer, self.accumulates())
+        })?;
+        self.context.try_timed(kernel, layer, Pass::Dgrad, || {
             // SAFETY: an epilogue has its part of the row to itself.
             let finish = |row, first, d: &mut [Packet]| unsafe { self.backpropagate(backprop, row, first, d) };
-            let mut work = cores.input_gradient(parameters, rows, &readers, &finish);
-            work += self.context.buffer_traffic(rows * parameters.weights.inputs * (backprop_sweeps(backprop) - 1));
-            work
-        });
-        Ok(())
+            let mut work = self.context.input_gradient(parameters, gradient, &finish)?;
+            let values = self.batch.rows() * parameters.weights.inputs;
+            work += self.context.buffer_traffic(values * (backprop_sweeps(backprop) - 1));
+            Ok(work)
+        })
+    }
+}
+
+fn kernel_name(algorithm: Algorithm) -> &'static str {
+    match algorithm {
+        Algorithm::Direct { .. } => "conv",
+        Algorithm::ToomCook(_) => "conv_toom_cook",
     }
 }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::arithmetic::Arithmetic;
 use super::memory::{Memory, Meter};
 use super::pool::Pool;
 use super::row::{Format, Row};
 use super::scratch::SCRATCH_PACKETS;
 use super::simd::{self, Isa, Packet, packets_for};
-use crate::backend::{DeviceInfo, Kernels, Options, Precision};
+use crate::backend::{DeviceInfo, Kernels, Options};
 use crate::error::{Error, Result, ensure};
 use crate::tape::MAX_WIDTH;
 
@@ -17,7 +18,8 @@ const MAX_THREADS: usize = 1024;
 /// The instructions and threads that run kernels.
 pub(super) struct Cores {
     pub isa: Isa,
-    /// The format of the products' operands.
+    pub arithmetic: Arithmetic,
+    /// The format of activations, which goes with the arithmetic.
     pub format: Format,
     pub pool: Pool,
     zeros: Memory,
@@ -26,12 +28,13 @@ pub(super) struct Cores {
 }
 
 impl Cores {
-    pub fn new(isa: Isa, format: Format, threads: usize, meter: &Arc<Meter>) -> Result<Cores> {
+    pub fn new(isa: Isa, arithmetic: Arithmetic, threads: usize, meter: &Arc<Meter>) -> Result<Cores> {
         // The widest row is an LSTM's four gates.
         let zeros = Memory::new(meter, 4 * packets_for(MAX_WIDTH))?;
         Ok(Cores {
-            isa,
-            format,
+            isa: if arithmetic.is_scaled() { isa.for_integers() } else { isa },
+            arithmetic,
+            format: arithmetic.storage(),
             pool: Pool::new(threads, SCRATCH_PACKETS, meter)?,
             zeros,
             turn: AtomicBool::new(false),
@@ -56,7 +59,7 @@ impl Cores {
         DeviceInfo {
             device: "cpu".into(),
             name: simd::processor_name(),
-            precision: self.format.name(),
+            precision: self.arithmetic.precision().name(),
             kernels: self.isa.name,
             threads: Some(self.pool.threads()),
             driver: None,
@@ -73,7 +76,7 @@ pub(super) fn threads(options: &Options) -> Result<usize> {
     Ok(threads)
 }
 
-pub(super) fn choose(options: &Options) -> Result<(Isa, Format)> {
+pub(super) fn choose(options: &Options) -> Result<(Isa, Arithmetic)> {
     let available = Isa::available();
     let isa = match (&options.variant, options.kernels) {
         (Some(name), _) => {
@@ -86,12 +89,7 @@ pub(super) fn choose(options: &Options) -> Result<(Isa, Format)> {
         (None, Kernels::Portable) => Isa::PLAIN,
         (None, Kernels::Auto) => available[0],
     };
-    let format = match options.precision {
-        Precision::Bf16 => Format::Bf16,
-        Precision::Auto if isa.has_bf16() => Format::Bf16,
-        Precision::Auto | Precision::F32 => Format::F32,
-    };
-    Ok((isa, format))
+    Ok((isa, Arithmetic::of(options.precision, &isa)))
 }
 
 pub(super) fn variants() -> Vec<&'static str> {

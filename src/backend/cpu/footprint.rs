@@ -1,41 +1,73 @@
 //! An estimate of the memory that training takes, from shapes alone.
 
+use super::arithmetic::Arithmetic;
 use super::cores::choose;
+use super::packed::{Direction, Packed};
 use super::plan::goal_of;
-use super::row::Format;
-use super::simd::{Packet, packets_for};
+use super::simd::{Isa, Packet, packets_for};
 use super::softmax::chunk_rows;
-use crate::backend::{Learn, Options};
+use super::toom_cook::Algorithm;
+use crate::backend::{Learn, MAX_BATCH_ROWS, Options};
 use crate::error::Result;
 use crate::tape::Network;
 use crate::tape::program::{Buffer, FusedOp, Program};
-use crate::tensor::Field;
+use crate::tensor::{Field, Role, Weights};
 
 /// The estimate for one precision.
 #[derive(Clone, Copy)]
-pub(in crate::backend) struct Footprint(Format);
+pub(in crate::backend) struct Footprint {
+    isa: Isa,
+    arithmetic: Arithmetic,
+}
 
 impl Footprint {
     pub fn of(options: &Options) -> Result<Footprint> {
-        let (_, format) = choose(options)?;
-        Ok(Footprint(format))
+        let (isa, arithmetic) = choose(options)?;
+        Ok(Footprint { isa, arithmetic })
     }
 
-    /// Counts values, gradients and momentum, and two packed copies of all but the embedding.
+    /// Counts values, gradients and momentum, and the packed copies that training and validation take.
     pub fn parameter_bytes(self, network: &Network) -> usize {
-        let Footprint(format) = self;
-        let mut words = 0;
+        let mut packets = 0;
         for weights in &network.weights {
-            let packed_words = if weights.role.is_multiplied() { format.packed(2) } else { 0 };
-            words += (3 + packed_words) * weights.len(Field::Matrix);
+            packets += 3 * packets_for(weights.len(Field::Matrix));
+            if weights.role.is_multiplied() {
+                let copy =
+                    |algorithm, direction| Packed::packets(&self.isa, self.arithmetic, weights, algorithm, direction);
+                let training = self.algorithm(weights);
+                packets += copy(training, Direction::Forward) + copy(training, Direction::Backward);
+                if training.toom_cook().is_some() {
+                    packets += copy(Algorithm::direct(weights), Direction::Forward);
+                }
+            }
         }
-        words * size_of::<f32>()
+        packets * size_of::<Packet>()
+    }
+
+    /// The algorithm for a large batch, which is the one that takes more memory.
+    fn algorithm(self, weights: &Weights) -> Algorithm {
+        Algorithm::for_training(weights, self.arithmetic, std::iter::once(MAX_BATCH_ROWS))
+    }
+
+    /// The widest operand that a convolution or an LSTM encodes.
+    fn operand_packets_per_row(self, network: &Network) -> usize {
+        let encoded = |weights: &Weights| {
+            let algorithm = self.algorithm(weights);
+            let packets = packets_for(weights.inputs.max(weights.outputs())).div_ceil(self.arithmetic.per_word());
+            match algorithm {
+                Algorithm::Direct { .. } if !self.arithmetic.is_scaled() => 0,
+                Algorithm::Direct { .. } => packets,
+                Algorithm::ToomCook(_) => packets * algorithm.products() / algorithm.outputs(),
+            }
+        };
+        let layers = network.weights.iter().filter(|weights| !matches!(weights.role, Role::Embedding | Role::Linear));
+        layers.map(encoded).max().unwrap_or(0)
     }
 
     /// Counts the most buffers that are live at once, with what the LSTMs keep and the softmax's chunk.
     pub fn pass_bytes(self, network: &Network, rows: usize, learn: Option<&Learn>) -> usize {
         let program = Program::new(network, goal_of(learn));
-        let mut packets = rows * self.peak_packets_per_row(network, &program);
+        let mut packets = rows * (self.peak_packets_per_row(network, &program) + self.operand_packets_per_row(network));
         if learn.is_some() {
             packets += self.softmax_packets(network, rows);
         }
@@ -43,7 +75,7 @@ impl Footprint {
     }
 
     fn peak_packets_per_row(self, network: &Network, program: &Program) -> usize {
-        let Footprint(format) = self;
+        let format = self.arithmetic.storage();
         let packets_of = |buffer: Buffer| {
             let shape = program.buffers[buffer];
             format.packed(shape.parts * packets_for(shape.width))
@@ -65,7 +97,7 @@ impl Footprint {
 
     /// What `fused` keeps for the backward pass, besides the program's buffers.
     fn kept_packets_per_row(self, network: &Network, fused: &FusedOp) -> usize {
-        let Footprint(format) = self;
+        let format = self.arithmetic.storage();
         match fused {
             FusedOp::Lstm { weights, .. } => {
                 // It keeps four gates and the output, and the cell in f32.
@@ -83,15 +115,18 @@ impl Footprint {
         }
     }
 
-    /// The largest chunk of exponentials, and the gradient of the softmax's input in f32.
+    /// The largest chunk of exponentials with its encoding, and the gradient of the softmax's input in f32.
     fn softmax_packets(self, network: &Network, rows: usize) -> usize {
-        let Footprint(format) = self;
+        let format = self.arithmetic.storage();
         let softmax = &network.softmax;
         let mut largest_chunk = 0;
         for cluster in softmax.tails.iter().map(|tail| tail.words).chain([softmax.head]) {
             let entries = network.weights[cluster].width;
             let chunk = chunk_rows(entries).min(rows) * format.packed(packets_for(entries));
             largest_chunk = largest_chunk.max(chunk);
+        }
+        if self.arithmetic.is_scaled() {
+            largest_chunk += largest_chunk / self.arithmetic.per_word();
         }
         largest_chunk + rows * packets_for(network.widths[softmax.input])
     }

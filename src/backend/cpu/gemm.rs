@@ -1,205 +1,243 @@
-//! Products with packed panels, cut into blocks that fit a core's cache and spread over the threads.
+//! Products with packed panels, block by block on all threads.
 
 use std::ops::Range;
 
+use super::arithmetic::Sum;
 use super::cores::Cores;
-use super::memory::stride_for;
-use super::packing::Panels;
+use super::grid::{BLOCKS_PER_THREAD, Cut, Grid};
+use super::memory::{span, stride_for};
+use super::operand::Operand;
 use super::parameters::ParameterSet;
-use super::row::Row;
-use super::scratch::{BLOCK_PACKETS, BLOCK_ROWS};
-use super::simd::{LANES, Packet};
-use super::tile::{Block, Slab};
+use super::pass::Context;
+use super::scratch::{Limits, Scratch};
+use super::simd::{Isa, LANES, Packet};
+use super::tile::{AMX_ROWS, Block, Slab};
+use super::toom_cook::{Algorithm, MAX_POINTS, Mix, mix_rows};
+use super::windows::Windows;
 use crate::backend::profile::Work;
+use crate::error::Result;
 use crate::tensor::{Field, Role};
 
-/// Blocks are cut smaller until each thread has this many, unless that leaves fewer multiply-adds than this in one.
-const BLOCKS_PER_THREAD: usize = 4;
-const SMALLEST_BLOCK: usize = 1 << 16;
 /// Shallow blocks go to a thread in runs with about this many packets of weights, so that it prefetches what it will
 /// use.
 const RUN_PACKETS: usize = 1 << 14;
 
-/// Gives the row that `(row, tap)` reads, in place: of a buffer, of a carried state, or of zeros.
-pub(super) type Source<'a, 'b> = &'b (dyn Fn(usize, usize) -> Row<'a> + Sync);
-
 /// Takes `(row, first packet, finished sums)`, and may overwrite the sums. Each packet of each row comes exactly once.
 pub(super) type Epilogue<'a> = &'a (dyn Fn(usize, usize, &mut [Packet]) + Sync);
 
-/// A result of `rows` by `packets`, cut into blocks.
-pub(super) struct Grid {
-    rows: Cut,
-    packets: Cut,
-}
-
-/// `0..len` in `count` nearly equal pieces that start at multiples of `unit`.
+/// The right operand: `count` panels of 16 columns, `stride` apart. Each holds a `sum` for each of the products.
 #[derive(Clone, Copy)]
-pub(super) struct Cut {
-    len: usize,
-    unit: usize,
-    count: usize,
+pub(super) struct Panels<'a> {
+    pub packets: &'a [Packet],
+    pub count: usize,
+    pub stride: usize,
+    pub algorithm: Algorithm,
+    pub sum: Sum,
+    pub bias: Option<&'a [Packet]>,
 }
 
-impl Cut {
-    /// The fewest pieces that are at most `longest`.
-    pub fn new(len: usize, unit: usize, longest: usize) -> Cut {
-        Cut { len, unit, count: len.div_ceil(longest / unit * unit) }
-    }
-
-    fn piece(&self, index: usize) -> Range<usize> {
-        let units = self.len.div_ceil(self.unit);
-        let start = |index: usize| (index * units / self.count * self.unit).min(self.len);
-        start(index)..start(index + 1)
-    }
-
-    pub fn pieces(self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.count).map(move |index| self.piece(index))
-    }
-
-    fn can_refine(&self) -> bool {
-        self.count < self.len.div_ceil(self.unit)
+impl Panels<'_> {
+    /// Where one product's part of the panel at `packet` starts.
+    pub fn start_of(&self, packet: usize, product: usize) -> usize {
+        packet * self.stride + product * self.sum.panel_packets()
     }
 }
 
-impl Grid {
-    /// Cuts the longer side of the blocks until `threads` have enough of them.
-    pub fn new(mut rows: Cut, mut packets: Cut, depth: usize, threads: usize) -> Grid {
-        let worthwhile = rows.len * packets.len * LANES * depth / SMALLEST_BLOCK;
-        let wanted = if threads == 1 { 0 } else { worthwhile.min(threads * BLOCKS_PER_THREAD) };
-        while rows.count * packets.count < wanted && (rows.can_refine() || packets.can_refine()) {
-            // Cutting rows makes more threads read the same weights, which is the whole cost when rows are few.
-            let wide = 2 * packets.len * LANES / packets.count >= rows.len / rows.count;
-            if packets.can_refine() && (wide || !rows.can_refine()) {
-                packets.count += 1;
-            } else {
-                rows.count += 1;
-            }
-        }
-        Grid { rows, packets }
-    }
-
-    pub fn blocks(&self) -> usize {
-        self.rows.count * self.packets.count
-    }
-
-    /// The rows and the packets of a block. Consecutive blocks share their panels.
-    pub fn block(&self, index: usize) -> (Range<usize>, Range<usize>) {
-        let rows = self.rows.piece(index % self.rows.count);
-        let packets = self.packets.piece(index / self.rows.count);
-        (rows, packets)
-    }
-
-    /// The work of a product that applies `parameters` to `tokens` tokens, with sums of `depth` steps.
-    pub fn work(&self, parameters: &ParameterSet, tokens: usize, depth: usize) -> Work {
-        let weights = &parameters.weights;
-        let rows = self.rows.len;
-        let columns = self.packets.len * LANES;
-        let loaded_words = depth * (rows * self.packets.count + columns * self.rows.count);
-        let per_word = parameters.format.per_word();
-        let values = weights.len(Field::Matrix) + tokens * (weights.inputs + weights.outputs());
-        Work {
-            flops: 2 * tokens as u64 * weights.len(Field::Matrix) as u64,
-            issued_flops: 2 * rows as u64 * columns as u64 * (depth * per_word) as u64,
-            bytes: (4 / per_word * values) as u64,
-            issued_bytes: (4 * loaded_words + 4 / per_word * rows * columns) as u64,
-        }
-    }
+/// The distance between panels. At a multiple of 64 KB, the stretches of a slab would share their cache sets.
+pub(super) fn panel_stride(algorithm: Algorithm, sum: &Sum) -> usize {
+    const PERIOD: usize = (64 << 10) / size_of::<Packet>();
+    let packets = algorithm.products() * sum.panel_packets();
+    if packets >= PERIOD && packets % PERIOD < PERIOD / 16 { packets + PERIOD / 8 } else { packets }
 }
 
-impl Cores {
+/// A block of a product's result.
+pub(super) struct Place {
+    pub rows: Range<usize>,
+    pub packets: Range<usize>,
+    /// Where the panels that this thread will probably need next start.
+    pub next: usize,
+}
+
+impl Context<'_> {
     /// Computes `input ∗ weights + bias`. The epilogue's pieces start at multiples of `unit` packets.
-    pub fn forward(
-        &self,
-        parameters: &ParameterSet,
-        rows: usize,
-        unit: usize,
-        input: Source,
-        epilogue: Epilogue,
-    ) -> Work {
-        self.product(parameters, &parameters.forward(), rows, unit, input, epilogue)
+    pub fn forward(&self, parameters: &ParameterSet, input: &Windows, unit: usize, epilogue: Epilogue) -> Result<Work> {
+        self.product(parameters, &parameters.forward(), input, unit, epilogue)
     }
 
-    /// Computes the gradient of the input, from that of the pre-activations that read it through each tap.
-    pub fn input_gradient(&self, parameters: &ParameterSet, rows: usize, gradient: Source, epilogue: Epilogue) -> Work {
-        self.product(parameters, &parameters.backward(), rows, 1, gradient, epilogue)
+    /// Computes the gradient of the input. Each window starts with that of the row's own pre-activations.
+    pub fn input_gradient(&self, parameters: &ParameterSet, gradient: &Windows, epilogue: Epilogue) -> Result<Work> {
+        self.product(parameters, &parameters.backward(), gradient, 1, epilogue)
     }
 
     fn product(
         &self,
         parameters: &ParameterSet,
         panels: &Panels,
-        rows: usize,
+        windows: &Windows,
         unit: usize,
-        source: Source,
         epilogue: Epilogue,
-    ) -> Work {
-        let tile = self.isa.tile;
-        let depth = panels.taps * panels.depth;
-        let unit = unit.max(tile.widest(rows.min(tile.rows)));
-        let row_cut = Cut::new(rows, tile.rows, BLOCK_ROWS);
-        let packet_cut = Cut::new(panels.count, unit, BLOCK_PACKETS);
-        let grid = Grid::new(row_cut, packet_cut, depth, self.pool.threads());
+    ) -> Result<Work> {
+        let cores = self.cores;
+        let operand = Operand::new(self, panels, windows)?;
+        let limits = Limits::of(panels.algorithm);
+        let depth = panels.algorithm.products() * panels.sum.steps;
+        let (tile_rows, tile_packets) = cores.tile_for(windows.len());
+        let row_cut = Cut::new(windows.len(), tile_rows, limits.rows);
+        let packet_cut = Cut::new(panels.count, unit.max(tile_packets), limits.packets);
+        let threads = cores.pool.threads();
+        let grid = Grid::new(row_cut, packet_cut, depth, threads);
         // An LSTM's steps sweep their weights back and forth, so that each begins with those that are still cached.
-        let backwards = parameters.weights.role == Role::LstmRecurrent && self.next_turn();
+        let backwards = parameters.weights.role == Role::LstmRecurrent && cores.next_turn();
         let blocks = grid.blocks();
-        let threads = self.pool.threads();
-        let wanted_run = RUN_PACKETS / (BLOCK_PACKETS * depth);
+        // A thread keeps its part of the larger operand in cache, while the smaller one passes by it.
+        let keeps_rows = windows.len() > panels.count * LANES * panels.algorithm.products();
+        let block_at = |turn: usize| {
+            let index = if backwards { blocks - 1 - turn } else { turn };
+            if keeps_rows { grid.block_by_rows(index) } else { grid.block(index) }
+        };
+        let wanted_run = if keeps_rows { grid.packets.count() } else { RUN_PACKETS / (limits.packets * depth) };
         // Runs stay short enough to share the work evenly.
         let longest_run = blocks / (4 * BLOCKS_PER_THREAD * threads);
         let run = wanted_run.min(longest_run).max(1);
-        self.pool.run(blocks.div_ceil(run), &|task, scratch| {
-            for index in task * run..blocks.min((task + 1) * run) {
-                let index = if backwards { blocks - 1 - index } else { index };
-                let (rows, packets) = grid.block(index);
-                let mut block = self.multiply(panels, rows.clone(), packets.clone(), source, scratch);
-                for (offset, row) in rows.enumerate() {
-                    epilogue(row, packets.start, block.row(offset));
+        let left = |window, product| operand.row(window, product);
+        cores.pool.run(blocks.div_ceil(run), &|task, scratch| {
+            let Scratch { sums, mixed, .. } = Scratch::of(scratch);
+            let end = blocks.min((task + 1) * run);
+            for turn in task * run..end {
+                let (rows, packets) = block_at(turn);
+                // After its run, the other threads will have claimed theirs.
+                let next_turn = if turn + 1 < end { turn + 1 } else { (task + threads) * run };
+                let (_, next_packets) = block_at(next_turn.min(blocks - 1));
+                let place = Place { rows, packets, next: panels.start_of(next_packets.start, 0) };
+                let first = place.packets.start;
+                match panels.algorithm {
+                    Algorithm::Direct { taps } => {
+                        let mut block = cores.multiply(panels, 0..taps, &place, &left, sums, mixed);
+                        for (offset, row) in place.rows.enumerate() {
+                            epilogue(row, first, block.row(offset));
+                        }
+                    }
+                    Algorithm::ToomCook(form) => {
+                        cores.multiply_points(panels, &place, &left, sums, mixed);
+                        for (offset, window) in place.rows.enumerate() {
+                            let outputs =
+                                mix_points(&cores.isa, &form.outputs, sums, offset, place.packets.len(), mixed);
+                            for (row, sums) in windows.rows_of(window).zip(outputs) {
+                                epilogue(row, first, sums);
+                            }
+                        }
+                    }
                 }
             }
         });
-        grid.work(parameters, rows, depth)
+        Ok(cores.work(&grid, parameters, windows.rows(), depth))
+    }
+}
+
+impl Cores {
+    /// The rows and the packets of the tile that a product of `rows` rows takes.
+    pub fn tile_for(&self, rows: usize) -> (usize, usize) {
+        let tile = self.isa.tile;
+        if self.arithmetic.runs_on_amx(&self.isa) {
+            (AMX_ROWS, 2)
+        } else {
+            (tile.rows, tile.widest(rows.min(tile.rows)))
+        }
     }
 
-    /// Computes one block, on the calling thread.
-    pub fn multiply<'a>(
+    /// The work of a product that applies `parameters` to `tokens` tokens, with sums of `depth` steps.
+    pub fn work(&self, grid: &Grid, parameters: &ParameterSet, tokens: usize, depth: usize) -> Work {
+        let weights = &parameters.weights;
+        let rows = grid.rows.len;
+        let columns = grid.packets.len * LANES;
+        let loaded_words = depth * (rows * grid.packets.count() + columns * grid.rows.count());
+        let per_word = self.arithmetic.per_word();
+        let weight_bytes = 4 * weights.len(Field::Matrix) / per_word;
+        let row_bytes = 4 * self.format.packed(tokens * (weights.inputs + weights.outputs()));
+        Work {
+            flops: 2 * tokens as u64 * weights.len(Field::Matrix) as u64,
+            issued_flops: 2 * rows as u64 * columns as u64 * (depth * per_word) as u64,
+            bytes: (weight_bytes + row_bytes) as u64,
+            issued_bytes: 4 * (loaded_words + self.format.packed(rows * columns)) as u64,
+        }
+    }
+
+    /// Computes the sum of some `products` for one block, on the calling thread. `left` gives the words that a row has
+    /// for a product.
+    pub fn multiply<'a, 's>(
         &self,
         panels: &Panels,
-        rows: Range<usize>,
-        packets: Range<usize>,
-        source: Source,
-        sums: &'a mut [Packet],
-    ) -> Block<'a> {
+        products: Range<usize>,
+        place: &Place,
+        left: &impl Fn(usize, usize) -> &'a [f32],
+        sums: &'s mut [Packet],
+        scratch: &mut [Packet],
+    ) -> Block<'s> {
+        let Place { rows, packets, next } = place;
         let mut block = Block { sums, packets: packets.len(), stride: stride_for(packets.len()) };
-        let tile = self.isa.tile;
-        let panel_stride = panels.stride;
         let bias = match panels.bias {
-            Some(bias) => &bias[packets.start..],
-            None => self.zero_packets(),
+            Some(bias) if products.start == 0 => &bias[packets.start..],
+            Some(_) | None => self.zero_packets(),
         };
         // Only the first slab starts from the bias.
         let mut start = Some(bias);
-        let mut slices: [&[f32]; BLOCK_ROWS] = [&[]; BLOCK_ROWS];
+        let mut words = Vec::with_capacity(rows.len());
         // A single tile reads each weight once, so it takes its panels in one long stream.
-        let deepest = if rows.len() <= tile.rows { usize::MAX } else { tile.depth };
-        let slabs = Cut::new(panels.depth, LANES, deepest);
-        let mut first = packets.start * panel_stride;
-        for tap in 0..panels.taps {
-            for steps in slabs.pieces() {
-                for (slice, row) in slices.iter_mut().zip(rows.clone()) {
-                    *slice = &source(row, tap).words[steps.clone()];
-                }
-                let depth = steps.len();
-                let is_last = tap + 1 == panels.taps && steps.end == panels.depth;
-                // After the last slab, the next block's panels are prefetched.
-                let next_first = if is_last { packets.end * panel_stride } else { first + depth };
-                let next = panels.packets.as_ptr().wrapping_add(next_first);
-                let rows = &slices[..rows.len()];
-                let panels = &panels.packets[first..];
-                let slab = Slab { rows, panels, panel_stride, depth, start: start.take(), next };
-                block.advance(&self.isa, self.format, &slab);
-                first += depth;
+        let is_one_tile = rows.len() <= self.isa.tile.rows && !self.arithmetic.runs_on_amx(&self.isa);
+        let sum = if is_one_tile { panels.sum.unbroken() } else { panels.sum };
+        let end = panels.start_of(packets.start, panels.algorithm.products());
+        for product in products {
+            words.clear();
+            words.extend(rows.clone().map(|row| left(row, product)));
+            let first = panels.start_of(packets.start, product);
+            for stretch in sum.stretches() {
+                let after = first + stretch.in_panel.end;
+                let slab = Slab {
+                    arithmetic: self.arithmetic,
+                    rows: &words,
+                    first: stretch.steps.start,
+                    filled: stretch.terms.len().div_ceil(self.arithmetic.per_word()),
+                    scale_at: stretch.scale_at,
+                    panels: &panels.packets[first + stretch.in_panel.start..],
+                    panel_stride: panels.stride,
+                    depth: stretch.steps.len(),
+                    start: start.take(),
+                    next: panels.packets.as_ptr().wrapping_add(if after == end { *next } else { after }),
+                };
+                block.advance(&self.isa, &slab, scratch);
             }
         }
         block
     }
+
+    /// Computes each of Toom-Cook's products for one block, into sums of its own.
+    pub fn multiply_points<'a>(
+        &self,
+        panels: &Panels,
+        place: &Place,
+        left: &impl Fn(usize, usize) -> &'a [f32],
+        sums: &mut [Packet],
+        scratch: &mut [Packet],
+    ) {
+        let blocks = sums.chunks_mut(Limits::TOOM_COOK.sums());
+        for (point, sums) in blocks.take(panels.algorithm.products()).enumerate() {
+            self.multiply(panels, span(point, 1), place, left, sums, scratch);
+        }
+    }
+}
+
+/// Mixes one `row` of the blocks that [`Cores::multiply_points`] left in `sums`, and returns the mix's outputs.
+pub(super) fn mix_points<'a>(
+    isa: &Isa,
+    mix: &Mix,
+    sums: &[Packet],
+    row: usize,
+    packets: usize,
+    target: &'a mut [Packet],
+) -> impl Iterator<Item = &'a mut [Packet]> + use<'a> {
+    let first = row * stride_for(packets);
+    let of_point = |point: usize| sums[span(point * Limits::TOOM_COOK.sums() + first, packets)].as_flattened();
+    let points: [_; MAX_POINTS] = std::array::from_fn(of_point);
+    mix_rows(isa, mix, &points, 0..packets, 1.0, target);
+    target.chunks_mut(packets).take(mix.outputs)
 }

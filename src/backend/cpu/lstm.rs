@@ -9,6 +9,7 @@ use super::pass::{Context, Execution};
 use super::row::{Format, Row, RowMut};
 use super::simd::{Packet, vectorized};
 use super::weight_gradient::Outer;
+use super::windows::Windows;
 use crate::backend::profile::{Pass, Work};
 use crate::error::Result;
 use crate::tape::program::{Backprop, Buffer, Emit};
@@ -25,7 +26,7 @@ pub(super) struct Recurrence<'a> {
     /// gradient.
     gates: Matrix<'a>,
     /// The states after each token, indexed by [`HIDDEN`] and [`CELL`]. Cells sum over many steps, so they are in f32
-    /// at either precision.
+    /// at any precision.
     states: [Matrix<'a>; 2],
     /// The segments' rows, longest first, so that those still live at any step come first.
     segments: Vec<Range<usize>>,
@@ -61,17 +62,18 @@ impl<'a> Execution<'a> {
         let recurrence = Recurrence { gates, states: [hidden_states, cell_states], segments };
         let Recurrence { gates, states, segments } = &recurrence;
 
-        self.context.timed("lstm_input", &parameters.weights.name, Pass::Forward, || {
+        self.context.try_timed("lstm_input", &parameters.weights.name, Pass::Forward, || {
             // SAFETY: an epilogue has its part of the row to itself.
             let store = |row, first, sums: &mut [Packet]| unsafe { gates.write(&cores.isa, row, first, sums) };
-            cores.forward(&parameter_sets[weights.input], self.batch.rows(), 1, &|row, _| input.row(row), &store)
-        });
-        self.context.timed("lstm_step", &parameters.weights.name, Pass::Forward, || {
+            self.context.forward(&parameter_sets[weights.input], &Windows::of_matrix(input), 1, &store)
+        })?;
+        self.context.try_timed("lstm_step", &parameters.weights.name, Pass::Forward, || {
             let mut work = Work::default();
             for step in recurrence.time_steps() {
                 let previous = |which, row| self.previous(&recurrence, weights.recurrent, which, row);
-                let hidden = |live: usize, _| previous(HIDDEN, segments[live].start + step);
-                work += cores.forward(parameters, recurrence.live(step), GATES, &hidden, &|live, first, sums| {
+                let live_segments = segments[..recurrence.live(step)].iter();
+                let hidden = Windows::of_rows(live_segments.map(|rows| previous(HIDDEN, rows.start + step)));
+                work += self.context.forward(parameters, &hidden, GATES, &|live, first, sums| {
                     let row = segments[live].start + step;
                     let packets = span(first / GATES, sums.len() / GATES);
                     // SAFETY: an epilogue has its part of the row to itself, and this step reads only earlier rows.
@@ -82,13 +84,13 @@ impl<'a> Execution<'a> {
                         states[HIDDEN].write(&cores.isa, row, packets.start, &sums[..packets.len()]);
                         self.emit(emit, row, packets.start, &mut sums[..packets.len()]);
                     }
-                });
+                })?;
             }
             for which in [HIDDEN, CELL] {
                 self.carry(layout.row(weights.recurrent, which), &|last| states[which].row(last));
             }
-            work
-        });
+            Ok(work)
+        })?;
         Ok(recurrence)
     }
 
@@ -108,14 +110,15 @@ impl<'a> Execution<'a> {
         let previous = |which, row| self.previous(recurrence, weights.recurrent, which, row);
         let cell_gradients = arena.matrix(segments.len(), parameters.input_packets(), Format::F32)?;
 
-        self.context.timed("lstm_step", name, Pass::Dgrad, || {
+        self.context.try_timed("lstm_step", name, Pass::Dgrad, || {
             let mut work = Work::default();
             for step in recurrence.time_steps().rev() {
                 let continuing = recurrence.live(step + 1);
-                let later = |live: usize, _| {
+                let next_gates = |live: usize| {
                     if live < continuing { gates.row(segments[live].start + step + 1) } else { cores.zeros() }
                 };
-                work += cores.input_gradient(parameters, recurrence.live(step), &later, &|live, first, d_hidden| {
+                let later = Windows::of_rows((0..recurrence.live(step)).map(next_gates));
+                work += self.context.input_gradient(parameters, &later, &|live, first, d_hidden| {
                     let row = segments[live].start + step;
                     let packets = span(first, d_hidden.len());
                     // SAFETY: an epilogue has its part of the row to itself, and this step reads only later gates.
@@ -129,22 +132,26 @@ impl<'a> Execution<'a> {
                     let cells = [previous(CELL, row).part(packets.clone()), states[CELL].part(row, packets.clone())];
                     let d_outputs = [Row::of(d_hidden), self.buffer(gradient).part(row, packets)];
                     cell_backward(&cores.isa, d_outputs, cells, d_cells, gates);
-                });
+                })?;
             }
-            work
-        });
-        let d_gates = |row| gates.row(row);
+            Ok(work)
+        })?;
+        let gradient = &Windows::of_matrix(gates);
         let add = self.accumulates();
-        let outer = Outer { tokens: rows, gradient: &d_gates, input: &|row| previous(HIDDEN, row), starts: &[] };
-        self.context.weight_gradient("lstm_step", parameters, &outer, add)?;
-        let outer = Outer { input: &|row| self.buffer(input).row(row), ..outer };
-        self.context.weight_gradient("lstm_input", &parameter_sets[weights.input], &outer, add)?;
-        self.context.timed("lstm_input", name, Pass::Dgrad, || {
+        self.context.try_timed("lstm_step", name, Pass::Wgrad, || {
+            let input = &Windows::of_rows((0..rows).map(|row| previous(HIDDEN, row)));
+            self.context.weight_gradient(parameters, &Outer { gradient, input }, add)
+        })?;
+        let input_parameters = &parameter_sets[weights.input];
+        self.context.try_timed("lstm_input", name, Pass::Wgrad, || {
+            let input = &Windows::of_matrix(self.buffer(input));
+            self.context.weight_gradient(input_parameters, &Outer { gradient, input }, add)
+        })?;
+        self.context.try_timed("lstm_input", name, Pass::Dgrad, || {
             // SAFETY: an epilogue has its part of the row to itself.
             let finish = |row, first, d: &mut [Packet]| unsafe { self.backpropagate(backprop, row, first, d) };
-            cores.input_gradient(&parameter_sets[weights.input], rows, &|row, _| d_gates(row), &finish)
-        });
-        Ok(())
+            self.context.input_gradient(input_parameters, gradient, &finish)
+        })
     }
 }
 

@@ -128,6 +128,11 @@ pub(super) fn span(start: usize, len: usize) -> Range<usize> {
     start..start + len
 }
 
+/// Each of `outer` with each of `inner` in turn.
+pub(super) fn pairs(outer: Range<usize>, inner: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+    outer.flat_map(move |first| inner.clone().map(move |second| (first, second)))
+}
+
 /// The distance between rows of `packets`. It avoids multiples of a large power of two, whose rows share cache sets.
 pub(super) const fn stride_for(packets: usize) -> usize {
     if packets.is_multiple_of(8) { packets + 1 } else { packets }
@@ -220,6 +225,17 @@ impl Matrix<'_> {
         // SAFETY: the caller's promise.
         let words = unsafe { self.memory().floats_mut(self.words(row, packets)) };
         RowMut { words, format: self.format }
+    }
+
+    /// A whole row of a matrix in f32.
+    ///
+    /// # Safety
+    /// As for [`Memory::packets_mut`].
+    #[inline]
+    #[expect(clippy::mut_from_ref)]
+    pub unsafe fn packets_mut(&self, row: usize) -> &mut [Packet] {
+        // SAFETY: the caller's promise.
+        unsafe { self.floats_mut(row, 0..self.packets * LANES) }.as_chunks_mut().0
     }
 
     /// Single values of a matrix in f32.

@@ -1,48 +1,64 @@
-//! The CPU backend: one matrix-product loop with many epilogues, in f32 or bf16. `docs/cpu.md` has the design.
+//! The CPU backend: one matrix-product loop with many epilogues, in four number formats. `docs/cpu.md` has the design.
 
+mod arithmetic;
+mod columns;
 mod conv;
 mod cores;
 mod embedding;
+mod encode;
+mod exponentials;
 mod footprint;
 mod gate;
 mod gemm;
+mod grid;
 mod lstm;
 mod memory;
-mod packing;
+mod operand;
+mod packed;
 mod parameters;
 mod pass;
 mod peak;
 mod plan;
 mod pointwise;
 mod pool;
+#[cfg(test)]
+mod product_tests;
+mod reduce;
 mod row;
 mod scratch;
 mod simd;
 mod softmax;
 mod state;
+mod step;
 #[cfg(test)]
 mod tests;
 mod tile;
+#[cfg(target_arch = "x86_64")]
+mod tile_amx;
+mod toom_cook;
+mod transpose;
 mod update;
 mod weight_gradient;
+mod windows;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use arithmetic::Arithmetic;
 use cores::{Cores, choose, threads, variants};
 pub(super) use footprint::Footprint;
 use memory::Arena;
 use parameters::ParameterSet;
-use pass::Context;
+use pass::{Context, Stopwatch};
 pub use peak::{Peak, peak};
 use plan::{Plan, goal_of};
-use row::Format;
 use simd::Isa;
 use state::StateLayout;
+use toom_cook::Algorithm;
 
 use super::PendingScores;
-use super::profile::KernelTime;
-use super::{Backend, Carried, DeviceInfo, Learn, Options, StepReport, Store};
+use super::profile::{KernelTime, Pass};
+use super::{Backend, Carried, DeviceInfo, Learn, Options, StepReport, Store, StoredWeights};
 use crate::data::Batch;
 use crate::error::Result;
 use crate::tape::program::Goal;
@@ -66,18 +82,17 @@ struct Cpu {
 }
 
 pub(super) fn open(network: Arc<Network>, options: &Options) -> Result<Box<dyn Backend>> {
-    let (isa, format) = choose(options)?;
-    Ok(Box::new(Cpu::new(network, isa, format, threads(options)?)?))
+    let (isa, arithmetic) = choose(options)?;
+    Ok(Box::new(Cpu::new(network, isa, arithmetic, threads(options)?)?))
 }
 
 impl Cpu {
-    fn new(network: Arc<Network>, isa: Isa, format: Format, threads: usize) -> Result<Cpu> {
+    fn new(network: Arc<Network>, isa: Isa, arithmetic: Arithmetic, threads: usize) -> Result<Cpu> {
         let arena = Arena::default();
-        let parameter_sets = network.weights.iter().map(|weights| ParameterSet::new(&arena.meter, weights, format));
         Ok(Cpu {
-            cores: Cores::new(isa, format, threads, &arena.meter)?,
-            parameter_sets: parameter_sets.collect::<Result<_>>()?,
-            layout: StateLayout::new(&network, format),
+            cores: Cores::new(isa, arithmetic, threads, &arena.meter)?,
+            parameter_sets: network.weights.iter().map(ParameterSet::new).collect(),
+            layout: StateLayout::new(&network, arithmetic.storage()),
             plans: HashMap::new(),
             reports: VecDeque::new(),
             loss: 0.0,
@@ -94,6 +109,7 @@ impl Cpu {
 
     /// Allocates and packs what `batch` needs. Scoring leaves alone the tails that it has no target in.
     fn prepare(&mut self, batch: &Batch, learn: Option<&Learn>) -> Result<()> {
+        self.check_file()?;
         let mut needed = vec![true; self.parameter_sets.len()];
         if learn.is_none() {
             for tail in &self.network.softmax.tails {
@@ -102,16 +118,37 @@ impl Cpu {
                 needed[tail.words] = has_target;
             }
         }
-        for (parameters, is_needed) in self.parameter_sets.iter_mut().zip(needed) {
-            if !is_needed {
-                continue;
-            }
-            parameters.prepare(&self.cores, &self.arena.meter, learn.is_some())?;
+        let Cpu { cores, arena: Arena { meter, .. }, parameter_sets, .. } = self;
+        let lengths = batch.segments.iter().map(|segment| segment.rows.len());
+        for (parameters, _) in parameter_sets.iter_mut().zip(needed).filter(|&(_, is_needed)| is_needed) {
+            let learning =
+                learn.map(|_| Algorithm::for_training(&parameters.weights, cores.arithmetic, lengths.clone()));
+            parameters.prepare(cores, meter, learning)?;
             if let Some(learn) = learn {
-                parameters.reserve(&self.arena.meter, Store::Gradients)?;
+                parameters.reserve(cores, meter, Store::Gradients)?;
                 if learn.update.is_some() {
-                    parameters.reserve(&self.arena.meter, Store::Momentum)?;
+                    parameters.reserve(cores, meter, Store::Momentum)?;
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// All frozen weights are in the same file.
+    fn check_file(&self) -> Result<()> {
+        self.parameter_sets.iter().find_map(ParameterSet::file).map_or(Ok(()), StoredWeights::check_unchanged)
+    }
+
+    /// Packs what an update has left out of date, which the next pass would otherwise wait for.
+    fn repack(&mut self) -> Result<()> {
+        for parameters in &mut self.parameter_sets {
+            parameters.note_update();
+            if parameters.weights.role.is_multiplied() {
+                let stopwatch = Stopwatch::start(self.profile.as_ref());
+                parameters.prepare(&self.cores, &self.arena.meter, Some(parameters.algorithm))?;
+                let len = parameters.weights.len(Field::Matrix);
+                let work = Context::traffic(len + len / self.cores.arithmetic.per_word());
+                stopwatch.stop("update_pack", &parameters.weights.name, Pass::Update, work);
             }
         }
         Ok(())
@@ -132,6 +169,9 @@ impl Cpu {
             Some(update) => update::update(&self.context(), update, self.loss.is_finite()),
             None => (0.0, false),
         };
+        if applied {
+            self.repack()?;
+        }
         Ok(StepReport { loss: self.loss, grad_norm, applied })
     }
 }
@@ -142,20 +182,25 @@ impl Backend for Cpu {
     }
 
     fn read(&mut self, store: Store, weights: WeightsId, field: Field) -> Result<Vec<f32>> {
-        let parameters = &self.parameter_sets[weights];
-        let len = parameters.weights.len(field);
-        Ok(match parameters.store(store) {
-            Some(fields) => fields.part(field, 0..len).to_vec(),
-            None => vec![0.0; len],
-        })
+        self.parameter_sets[weights].read(store, field)
     }
 
     fn write(&mut self, store: Store, weights: WeightsId, field: Field, values: &[f32]) -> Result<()> {
-        self.parameter_sets[weights].write(&self.cores, &self.arena.meter, store, field, values)
+        let fields = self.parameter_sets[weights].overwritten(&self.cores, &self.arena.meter, store)?;
+        fields.write(&self.cores, field, values);
+        Ok(())
     }
 
     fn write_transposed(&mut self, store: Store, weights: WeightsId, matrix: &[f32], _outputs: usize) -> Result<()> {
-        self.parameter_sets[weights].write_transposed(&self.cores, &self.arena.meter, store, matrix)
+        let fields = self.parameter_sets[weights].overwritten(&self.cores, &self.arena.meter, store)?;
+        fields.write_transposed(&self.cores, matrix);
+        Ok(())
+    }
+
+    fn freeze(&mut self, stored: &Arc<dyn StoredWeights>) -> bool {
+        self.parameter_sets =
+            self.network.weights.iter().map(|weights| ParameterSet::frozen(weights, stored)).collect();
+        true
     }
 
     fn start_scoring(&mut self, batch: &Batch, states: &mut [Option<Carried>]) -> Result<PendingScores> {
@@ -163,13 +208,14 @@ impl Backend for Cpu {
     }
 
     fn cluster_logprobs(&mut self, states: &[Carried], tail: Option<usize>) -> Result<Vec<f32>> {
+        self.check_file()?;
         let softmax = &self.network.softmax;
         let used = match tail {
             Some(tail) => vec![softmax.tails[tail].projection, softmax.tails[tail].words],
             None => vec![softmax.head],
         };
         for weights in used {
-            self.parameter_sets[weights].prepare(&self.cores, &self.arena.meter, false)?;
+            self.parameter_sets[weights].prepare(&self.cores, &self.arena.meter, None)?;
         }
         softmax::cluster_logprobs(&self.context(), states, tail)
     }

@@ -1,20 +1,22 @@
-//! One matrix with its gains and biases: their values, gradients and momentum in row order, and the copies packed for
-//! the products.
+//! One matrix with its gains and biases: their values, gradients and momentum in row order, and the packed copies.
 //!
-//! Products see its outputs as *columns*, in which the parts take turns packet by packet: 16 values, their 16 gates,
-//! the next 16 values. So whatever one channel's gate or cell needs is in the same block.
+//! Weights that were loaded are *frozen*: their values stay in the file, and only the packed copy takes memory. They
+//! thaw when they are first changed.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::cores::Cores;
+use super::gemm::Panels;
 use super::memory::{Memory, Meter, span};
-use super::packing::{Panels, Strip, pack_columns, pack_steps, transpose_band};
-use super::row::Format;
-use super::simd::{Isa, LANES, packets_for, vectorized};
-use crate::backend::Store;
+use super::packed::{Direction, Packed, Source, output_packets, outputs_in};
+use super::simd::{LANES, packets_for};
+use super::toom_cook::Algorithm;
+use super::transpose::transpose_band;
+use crate::backend::{Store, StoredWeights};
 use crate::error::Result;
-use crate::tensor::{Field, Weights};
+use crate::tensor::{Field, Weights, transpose};
 
 /// Threads that fill new memory take about a huge page each, and so share the page faults.
 const PAGE_FLOATS: usize = 1 << 19;
@@ -31,6 +33,20 @@ impl Fields {
         let len = weights.len(Field::Matrix) + 2 * weights.outputs();
         let memory = Memory::new(meter, packets_for(len))?;
         Ok(Fields { memory, matrix_len: weights.len(Field::Matrix), outputs: weights.outputs() })
+    }
+
+    /// A copy of what is `stored` of `weights`.
+    fn read_from(stored: &dyn StoredWeights, cores: &Cores, meter: &Arc<Meter>, weights: &Weights) -> Result<Fields> {
+        let mut fields = Fields::new(meter, weights)?;
+        for field in weights.fields() {
+            let values = stored.tensor(&weights.tensor_name(field));
+            if weights.is_transposed_in_files(field) {
+                fields.write_transposed(cores, values);
+            } else {
+                fields.write(cores, field, values);
+            }
+        }
+        Ok(fields)
     }
 
     fn locate(&self, field: Field, range: Range<usize>) -> Range<usize> {
@@ -53,39 +69,84 @@ impl Fields {
         // SAFETY: the caller's promise.
         unsafe { self.memory.floats_mut(self.locate(field, range)) }
     }
+
+    /// What packing reads of these values of `weights`.
+    pub fn source<'a>(&'a self, weights: &'a Weights, outputs: Range<usize>) -> Source<'a> {
+        let row_len = weights.row_len();
+        Source {
+            weights,
+            first_output: outputs.start,
+            matrix: self.part(Field::Matrix, outputs.start * row_len..outputs.end * row_len),
+            gains: self.part(Field::Gain, outputs.clone()),
+            biases: self.part(Field::Bias, outputs),
+        }
+    }
+
+    pub fn write(&mut self, cores: &Cores, field: Field, new: &[f32]) {
+        // SAFETY: `self` is borrowed exclusively.
+        let target = unsafe { self.part_mut(field, 0..new.len()) };
+        cores.pool.split_mut(target, PAGE_FLOATS, PAGE_FLOATS, &|page, target| {
+            target.copy_from_slice(&new[span(page * PAGE_FLOATS, target.len())]);
+        });
+    }
+
+    /// Transposes straight into place: the page faults of a copy in between would cost more than the transposition.
+    pub fn write_transposed(&mut self, cores: &Cores, new: &[f32]) {
+        let row_len = self.matrix_len / self.outputs;
+        let band = (PAGE_FLOATS / row_len).max(1).next_multiple_of(LANES);
+        // SAFETY: `self` is borrowed exclusively.
+        let target = unsafe { self.part_mut(Field::Matrix, 0..self.matrix_len) };
+        cores.pool.split_mut(target, band * row_len, band * row_len, &|index, rows| {
+            transpose_band(&cores.isa, new, self.outputs, index * band, rows);
+        });
+    }
+}
+
+/// The packed copies for one algorithm.
+#[derive(Default)]
+struct Copies {
+    forward: Option<Packed>,
+    backward: Option<Packed>,
 }
 
 /// Everything that the backend holds for one [`Weights`].
 pub(super) struct ParameterSet {
     pub weights: Weights,
-    pub values: Fields,
+    frozen: Option<Arc<dyn StoredWeights>>,
+    values: Option<Fields>,
     gradients: Option<Fields>,
     momentum: Option<Fields>,
-    /// The format of the packed copies.
-    pub format: Format,
-    /// The forward product's copy, with the normalisation folded in: `[packet of columns][tap][input]`, and then the
-    /// biases.
-    forward: Option<Memory>,
-    /// The input gradient's copy: `[packet of inputs][tap][column]`.
-    backward: Option<Memory>,
-    /// Whether the packed copies that exist hold the present values.
-    is_packed: bool,
+    /// For a table that is only looked up, whether each packet of its rows may have a gradient other than zero.
+    has_gradient: Vec<AtomicBool>,
+    /// The algorithm of the pass that was last prepared.
+    pub algorithm: Algorithm,
+    /// The direct algorithm's, and then Toom-Cook's.
+    copies: [Copies; 2],
 }
 
 impl ParameterSet {
-    pub fn new(meter: &Arc<Meter>, weights: &Weights, format: Format) -> Result<ParameterSet> {
-        let values = Fields::new(meter, weights)?;
-        let weights = weights.clone();
-        Ok(ParameterSet {
-            weights,
-            values,
+    pub fn new(weights: &Weights) -> ParameterSet {
+        let sparse_packets = if weights.role.is_multiplied() { 0 } else { output_packets(weights) };
+        ParameterSet {
+            weights: weights.clone(),
+            frozen: None,
+            values: None,
             gradients: None,
             momentum: None,
-            format,
-            forward: None,
-            backward: None,
-            is_packed: false,
-        })
+            has_gradient: (0..sparse_packets).map(|_| AtomicBool::new(false)).collect(),
+            algorithm: Algorithm::direct(weights),
+            copies: Default::default(),
+        }
+    }
+
+    /// Weights whose values are those that are `stored`.
+    pub fn frozen(weights: &Weights, stored: &Arc<dyn StoredWeights>) -> ParameterSet {
+        ParameterSet { frozen: Some(stored.clone()), ..ParameterSet::new(weights) }
+    }
+
+    /// The file that has the values, while they are frozen.
+    pub fn file(&self) -> Option<&dyn StoredWeights> {
+        self.frozen.as_deref()
     }
 
     pub fn input_packets(&self) -> usize {
@@ -93,45 +154,31 @@ impl ParameterSet {
     }
 
     pub fn output_packets(&self) -> usize {
-        self.weights.parts * packets_for(self.weights.width)
+        output_packets(&self.weights)
     }
 
-    /// The outputs in one packet of columns.
     pub fn outputs_in(&self, packet: usize) -> Range<usize> {
-        let Weights { parts, width, .. } = self.weights;
-        let channel = packet / parts * LANES;
-        let part = packet % parts;
-        span(part * width + channel, LANES.min(width - channel))
+        outputs_in(&self.weights, packet)
     }
 
-    /// The output in one column, or `None` for padding.
-    pub fn output_at(&self, column: usize) -> Option<usize> {
-        self.outputs_in(column / LANES).nth(column % LANES)
-    }
-
-    /// The steps of one tap's sum over the inputs.
-    fn forward_depth(&self) -> usize {
-        self.format.packed(self.weights.inputs)
-    }
-
-    /// The steps of one tap's sum over the columns, up to the last that is not padding.
-    fn backward_depth(&self) -> usize {
-        let last = self.output_packets() - 1;
-        self.format.packed(last * LANES + self.outputs_in(last).len())
-    }
-
+    /// `None` until the store is first used.
     pub fn store(&self, store: Store) -> Option<&Fields> {
         match store {
-            Store::Values => Some(&self.values),
+            Store::Values => self.values.as_ref(),
             Store::Gradients => self.gradients.as_ref(),
             Store::Momentum => self.momentum.as_ref(),
         }
     }
 
-    /// Allocates `store` on first use.
-    pub fn reserve(&mut self, meter: &Arc<Meter>, store: Store) -> Result<&mut Fields> {
+    /// Allocates `store` on first use, and thaws frozen values.
+    pub fn reserve(&mut self, cores: &Cores, meter: &Arc<Meter>, store: Store) -> Result<&mut Fields> {
+        if let (Store::Values, Some(stored)) = (store, &self.frozen) {
+            stored.check_unchanged()?;
+            self.values = Some(Fields::read_from(stored.as_ref(), cores, meter, &self.weights)?);
+            self.frozen = None;
+        }
         let slot = match store {
-            Store::Values => return Ok(&mut self.values),
+            Store::Values => &mut self.values,
             Store::Gradients => &mut self.gradients,
             Store::Momentum => &mut self.momentum,
         };
@@ -139,6 +186,10 @@ impl ParameterSet {
             Some(fields) => fields,
             None => slot.insert(Fields::new(meter, &self.weights)?),
         })
+    }
+
+    pub fn values(&self) -> &Fields {
+        self.values.as_ref().expect("values are reserved before learning")
     }
 
     pub fn gradients(&self) -> &Fields {
@@ -149,155 +200,134 @@ impl ParameterSet {
         self.momentum.as_ref().expect("momentum is reserved before an update")
     }
 
-    /// A field that is about to be replaced.
-    fn overwritten(&mut self, meter: &Arc<Meter>, store: Store, field: Field) -> Result<&mut [f32]> {
-        if store == Store::Values {
-            self.is_packed = false;
+    /// The matrix of an embedding, frozen or not.
+    pub fn table(&self) -> &[f32] {
+        match &self.frozen {
+            Some(stored) => stored.tensor(&self.weights.tensor_name(Field::Matrix)),
+            None => self.values().part(Field::Matrix, 0..self.weights.len(Field::Matrix)),
         }
+    }
+
+    /// Whether a packet of rows may have a gradient. Few of a large embedding's do, and the others need not be read.
+    pub fn has_gradient(&self, packet: usize) -> bool {
+        self.has_gradient.get(packet).is_none_or(|flag| flag.load(Relaxed))
+    }
+
+    pub fn set_has_gradient(&self, packet: usize, has_gradient: bool) {
+        if let Some(flag) = self.has_gradient.get(packet) {
+            flag.store(has_gradient, Relaxed);
+        }
+    }
+
+    /// A copy of a field in row order. It thaws nothing.
+    pub fn read(&self, store: Store, field: Field) -> Result<Vec<f32>> {
         let len = self.weights.len(field);
-        // SAFETY: `self` is borrowed exclusively.
-        Ok(unsafe { self.reserve(meter, store)?.part_mut(field, 0..len) })
+        if let (Store::Values, Some(stored)) = (store, &self.frozen) {
+            stored.check_unchanged()?;
+            let values = stored.tensor(&self.weights.tensor_name(field));
+            let is_transposed = self.weights.is_transposed_in_files(field);
+            return Ok(if is_transposed { transpose(values, self.weights.outputs()) } else { values.to_vec() });
+        }
+        Ok(self.store(store).map_or_else(|| vec![0.0; len], |fields| fields.part(field, 0..len).to_vec()))
     }
 
-    pub fn write(&mut self, cores: &Cores, meter: &Arc<Meter>, store: Store, field: Field, new: &[f32]) -> Result<()> {
-        let target = self.overwritten(meter, store, field)?;
-        cores.pool.split_mut(target, PAGE_FLOATS, PAGE_FLOATS, &|page, target| {
-            target.copy_from_slice(&new[span(page * PAGE_FLOATS, target.len())]);
-        });
-        Ok(())
+    /// A store that is about to be changed.
+    pub fn overwritten(&mut self, cores: &Cores, meter: &Arc<Meter>, store: Store) -> Result<&mut Fields> {
+        if store == Store::Values {
+            self.outdate_copies();
+        }
+        self.reserve(cores, meter, store)
     }
 
-    /// Transposes straight into place: the page faults of a copy in between would cost more than the transposition.
-    pub fn write_transposed(&mut self, cores: &Cores, meter: &Arc<Meter>, store: Store, new: &[f32]) -> Result<()> {
-        let outputs = self.weights.outputs();
-        let row_len = self.weights.row_len();
-        let band = (PAGE_FLOATS / row_len).max(1).next_multiple_of(LANES);
-        let target = self.overwritten(meter, store, Field::Matrix)?;
-        cores.pool.split_mut(target, band * row_len, band * row_len, &|index, rows| {
-            transpose_band(&cores.isa, new, outputs, index * band, rows);
-        });
-        Ok(())
+    fn outdate_copies(&mut self) {
+        for Copies { forward, backward } in &mut self.copies {
+            for copy in forward.iter_mut().chain(backward) {
+                copy.is_current = false;
+            }
+        }
     }
 
-    fn forward_len(&self) -> usize {
-        self.output_packets() * self.weights.taps * self.forward_depth()
+    fn copies_index(&self) -> usize {
+        usize::from(self.algorithm.toom_cook().is_some())
+    }
+
+    /// The copy that the prepared pass multiplies with, unless the weights are only looked up.
+    pub fn forward_copy(&self) -> Option<&Packed> {
+        self.copies[self.copies_index()].forward.as_ref()
     }
 
     pub fn forward(&self) -> Panels<'_> {
-        let memory = self.forward.as_ref().expect("a matrix is packed before it is used");
-        let (packets, bias) = memory.packets(0..memory.len()).split_at(self.forward_len());
-        let taps = self.weights.taps;
-        let depth = self.forward_depth();
-        Panels { packets, count: self.output_packets(), stride: taps * depth, taps, depth, bias: Some(bias) }
+        self.forward_copy().expect("a matrix is packed before it is used").panels()
     }
 
     pub fn backward(&self) -> Panels<'_> {
-        let memory = self.backward.as_ref().expect("a matrix is packed before it learns");
-        let packets = memory.packets(0..memory.len());
-        let taps = self.weights.taps;
-        let depth = self.backward_depth();
-        Panels { packets, count: self.input_packets(), stride: taps * depth, taps, depth, bias: None }
+        self.copies[self.copies_index()].backward.as_ref().expect("a matrix is packed before it learns").panels()
     }
 
-    /// Brings the packed copies up to date, including the one for the backward pass if `learning`.
-    pub fn prepare(&mut self, cores: &Cores, meter: &Arc<Meter>, learning: bool) -> Result<()> {
+    /// Records an update, which has packed the forward copy again as it went.
+    pub fn note_update(&mut self) {
+        self.outdate_copies();
+        if let Some(forward) = &mut self.copies[self.copies_index()].forward {
+            forward.is_current = true;
+        }
+    }
+
+    /// Brings the packed copies up to date, for scoring or for `learning` by an algorithm.
+    pub fn prepare(&mut self, cores: &Cores, meter: &Arc<Meter>, learning: Option<Algorithm>) -> Result<()> {
+        if learning.is_some() || self.frozen.is_none() {
+            self.reserve(cores, meter, Store::Values)?;
+        }
         if !self.weights.role.is_multiplied() {
             return Ok(());
         }
-        if self.forward.is_none() {
-            self.forward = Some(Memory::new(meter, self.forward_len() + self.output_packets())?);
+        self.algorithm = learning.unwrap_or(Algorithm::direct(&self.weights));
+        let index = self.copies_index();
+        let ParameterSet { weights, frozen, values, algorithm, copies, .. } = self;
+        let Copies { forward, backward } = &mut copies[index];
+        let new_copy = |direction| Packed::new(cores, meter, weights, *algorithm, direction);
+        let forward = match forward {
+            Some(forward) => forward,
+            None => forward.insert(new_copy(Direction::Forward)?),
+        };
+        let Some(values) = values else {
+            let stored = frozen.as_deref().expect("values that are not held are frozen");
+            return if forward.is_current { Ok(()) } else { pack_frozen(forward, stored, cores, meter, weights) };
+        };
+        let source = values.source(weights, 0..weights.outputs());
+        if !forward.is_current {
+            forward.pack_forward(cores, source);
         }
-        if learning && self.backward.is_none() {
-            self.backward = Some(Memory::new(meter, self.input_packets() * self.weights.taps * self.backward_depth())?);
-            self.is_packed = false;
-        }
-        if !self.is_packed {
-            cores.pool.split(self.output_packets(), LANES * self.weights.row_len(), &|packets, _| {
-                for packet in packets {
-                    // SAFETY: `self` is borrowed exclusively, and tasks have different packets.
-                    unsafe { self.pack(&cores.isa, packet) };
-                }
-            });
-            self.is_packed = true;
+        if learning.is_some() {
+            let backward = match backward {
+                Some(backward) => backward,
+                None => backward.insert(new_copy(Direction::Backward)?),
+            };
+            if !backward.is_current {
+                backward.pack_backward(cores, source, forward);
+            }
         }
         Ok(())
     }
-
-    /// Copies one packet of columns to the packed weights.
-    ///
-    /// # Safety
-    /// Nothing else may use that packet's packed weights meanwhile.
-    pub unsafe fn pack(&self, isa: &Isa, packet: usize) {
-        let Some(forward) = &self.forward else { return };
-        let Weights { taps, inputs, normalized, biased, .. } = self.weights;
-        let outputs = self.outputs_in(packet);
-        let row_len = self.weights.row_len();
-        let matrix = self.values.part(Field::Matrix, outputs.start * row_len..outputs.end * row_len);
-        let mut scales = [0.0; LANES];
-        let gains = self.values.part(Field::Gain, outputs.clone());
-        for ((scale, row), gain) in scales.iter_mut().zip(matrix.chunks(row_len)).zip(gains) {
-            *scale = if normalized { gain * inverse_norm(isa, row) } else { 1.0 };
-        }
-        let strip = |first: usize, len| Strip {
-            values: &matrix[first..],
-            stride: row_len,
-            len,
-            scales: &scales[..outputs.len()],
-        };
-        let format = self.format;
-        let depth = self.forward_depth();
-        for tap in 0..taps {
-            let first_step = (packet * taps + tap) * depth;
-            // SAFETY: the panel belongs to this packet.
-            let steps = unsafe { forward.packets_mut(span(first_step, depth)) };
-            pack_columns(isa, format, &strip(tap * inputs, inputs), steps);
-        }
-        if biased {
-            let first_bias = (self.forward_len() + packet) * LANES;
-            // SAFETY: these biases belong to this packet too.
-            let bias = unsafe { forward.floats_mut(span(first_bias, outputs.len())) };
-            bias.copy_from_slice(self.values.part(Field::Bias, outputs.clone()));
-        }
-
-        let Some(backward) = &self.backward else { return };
-        let depth = self.backward_depth();
-        let first_step = format.packed(packet * LANES);
-        for tap in 0..taps {
-            for panel in 0..self.input_packets() {
-                let first_input = panel * LANES;
-                let strip = strip(tap * inputs + first_input, LANES.min(inputs - first_input));
-                let tap_start = (panel * taps + tap) * depth;
-                // SAFETY: these steps of the panel are this packet's columns.
-                let steps = unsafe { backward.packets_mut(span(tap_start + first_step, format.packed(outputs.len()))) };
-                pack_steps(isa, format, &strip, steps);
-            }
-        }
-    }
 }
 
-/// Returns `1 / ‖row‖`, or zero for a row of zeros, which has no direction.
-pub(super) fn inverse_norm(isa: &Isa, row: &[f32]) -> f32 {
-    let square = dot(isa, row, row);
-    if square == 0.0 { 0.0 } else { square.sqrt().recip() as f32 }
-}
-
-vectorized! {
-    pub(super) fn dot<V>(a: &[f32], b: &[f32]) -> f64 {
-        // Short runs in f32, summed in f64, keep the error independent of the length.
-        const RUN: usize = 64 * LANES;
-        let mut total = 0.0;
-        for (a, b) in a.chunks(RUN).zip(b.chunks(RUN)) {
-            let (a, a_rest) = a.as_chunks::<LANES>();
-            let (b, b_rest) = b.as_chunks::<LANES>();
-            let mut sum = V::splat(0.0);
-            for (a, b) in a.iter().zip(b) {
-                sum = V::load(a).mul_add(V::load(b), sum);
-            }
-            total += f64::from(sum.sum());
-            for (a, b) in a_rest.iter().zip(b_rest) {
-                total += f64::from(a * b);
-            }
-        }
-        total
+/// Packs straight from the file or, where that has the matrix on its side, through a copy that is freed at once.
+fn pack_frozen(
+    copy: &mut Packed,
+    stored: &dyn StoredWeights,
+    cores: &Cores,
+    meter: &Arc<Meter>,
+    weights: &Weights,
+) -> Result<()> {
+    if weights.is_transposed_in_files(Field::Matrix) {
+        let values = Fields::read_from(stored, cores, meter, weights)?;
+        copy.pack_forward(cores, values.source(weights, 0..weights.outputs()));
+        return Ok(());
     }
+    let tensor = |field| {
+        let has_field = weights.fields().any(|own| own == field);
+        if has_field { stored.tensor(&weights.tensor_name(field)) } else { &[] }
+    };
+    let [matrix, gains, biases] = [Field::Matrix, Field::Gain, Field::Bias].map(tensor);
+    copy.pack_forward(cores, Source { weights, first_output: 0, matrix, gains, biases });
+    Ok(())
 }

@@ -17,23 +17,16 @@ use crate::error::Result;
 use crate::tape::program::{Buffer, Program};
 use crate::tape::{Network, WeightsId};
 
-/// The backend as kernels see it.
-#[derive(Clone, Copy)]
-pub(super) struct Context<'a> {
-    pub network: &'a Network,
-    pub cores: &'a Cores,
-    pub arena: &'a Arena,
-    pub parameter_sets: &'a [ParameterSet],
-    pub layout: &'a StateLayout,
-    pub profile: Option<&'a Mutex<Vec<KernelTime>>>,
-}
+/// Times one kernel for a profile, if there is one.
+pub(super) struct Stopwatch<'a>(Option<(&'a Mutex<Vec<KernelTime>>, Instant)>);
 
-impl Context<'_> {
-    /// Runs `kernel`. When profiling, adds its time and work to those of the same name, layer and pass.
-    pub fn timed(&self, name: &str, layer: &str, pass: Pass, kernel: impl FnOnce() -> Work) {
-        let started = self.profile.is_some().then(Instant::now);
-        let work = kernel();
-        let (Some(profile), Some(started)) = (self.profile, started) else { return };
+impl Stopwatch<'_> {
+    pub fn start(profile: Option<&Mutex<Vec<KernelTime>>>) -> Stopwatch<'_> {
+        Stopwatch(profile.map(|profile| (profile, Instant::now())))
+    }
+
+    pub fn stop(self, name: &str, layer: &str, pass: Pass, work: Work) {
+        let Stopwatch(Some((profile, started))) = self else { return };
         let seconds = started.elapsed().as_secs_f64();
         let mut times = profile.lock().unwrap_or_else(PoisonError::into_inner);
         // Pointwise kernels have no layer to tell them apart, so each call keeps its own entry.
@@ -48,13 +41,39 @@ impl Context<'_> {
             None => times.push(KernelTime { seconds, ..KernelTime::new(name.to_owned(), layer, pass, work) }),
         }
     }
+}
+
+/// The backend as kernels see it.
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
+    pub network: &'a Network,
+    pub cores: &'a Cores,
+    pub arena: &'a Arena,
+    pub parameter_sets: &'a [ParameterSet],
+    pub layout: &'a StateLayout,
+    pub profile: Option<&'a Mutex<Vec<KernelTime>>>,
+}
+
+impl Context<'_> {
+    /// Runs `kernel`. When profiling, adds its time and work to those of the same name, layer and pass.
+    pub fn timed(&self, name: &str, layer: &str, pass: Pass, kernel: impl FnOnce() -> Work) {
+        let stopwatch = Stopwatch::start(self.profile);
+        stopwatch.stop(name, layer, pass, kernel());
+    }
+
+    /// Does the same for a kernel that borrows memory, which the system may refuse.
+    pub fn try_timed(&self, name: &str, layer: &str, pass: Pass, kernel: impl FnOnce() -> Result<Work>) -> Result<()> {
+        let stopwatch = Stopwatch::start(self.profile);
+        stopwatch.stop(name, layer, pass, kernel()?);
+        Ok(())
+    }
 
     /// The work of reading or writing `floats` floats once.
     pub fn traffic(floats: usize) -> Work {
         Work { bytes: 4 * floats as u64, issued_bytes: 4 * floats as u64, ..Work::default() }
     }
 
-    /// The work of reading or writing `values` values of buffers, which are in the products' format.
+    /// The work of reading or writing `values` values of buffers.
     pub fn buffer_traffic(&self, values: usize) -> Work {
         Context::traffic(self.cores.format.packed(values))
     }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::cores::{self, Cores};
 use super::memory::Memory;
-use super::row::Format;
 use super::simd::{LANES, Packet, vectorized};
+use super::step::{Step, with_step};
 use crate::backend::{DeviceInfo, Options};
 use crate::error::Result;
 
@@ -31,9 +31,9 @@ pub struct Peak {
 
 /// Measures the CPU's limits. Each rate is the best within `seconds`.
 pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
-    let (isa, format) = cores::choose(options)?;
+    let (isa, arithmetic) = cores::choose(options)?;
     let meter = Arc::default();
-    let cores = Cores::new(isa, format, cores::threads(options)?, &meter)?;
+    let cores = Cores::new(isa, arithmetic, cores::threads(options)?, &meter)?;
     let pool = &cores.pool;
     let threads = cores.pool.threads();
     let best_rate = |amount: usize, tasks, task: &(dyn Fn(usize) -> f32 + Sync)| {
@@ -47,14 +47,19 @@ pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
         (amount * tasks) as f64 / shortest.as_secs_f64()
     };
 
-    // Without its own instruction, bf16 is multiplied as f32.
-    let in_pairs = match format {
-        Format::F32 => false,
-        Format::Bf16 => isa.has_bf16(),
+    // A step multiplies a word of one row with a packet.
+    let step_flops = 2 * arithmetic.per_word() * LANES;
+    let flops_per_second = match arithmetic {
+        #[cfg(target_arch = "x86_64")]
+        _ if arithmetic.runs_on_amx(&isa) => {
+            let steps = 4 * LANES * LANES * TURNS;
+            best_rate(step_flops * steps, 8 * threads, &|_| multiply_tiles(&isa, arithmetic.is_scaled()))
+        }
+        _ => {
+            let steps = chains(isa.tile.registers) * TURNS;
+            best_rate(step_flops * steps, 8 * threads, &|_| with_step!(isa, arithmetic, S => multiply_add::<S>(&isa)))
+        }
     };
-    let products_per_lane = if in_pairs { 2 } else { 1 };
-    let flops = 2 * products_per_lane * LANES * chains(isa.tile.registers) * TURNS;
-    let flops_per_second = best_rate(flops, 8 * threads, &|_| multiply_add(&isa, in_pairs));
 
     let mut memory = Memory::new(&meter, (threads * STREAMED_PACKETS).min(MOST_STREAMED_PACKETS))?;
     // Pages that were never written are all the same page.
@@ -69,20 +74,31 @@ const fn chains(registers: usize) -> usize {
     registers * 3 / 4
 }
 
+#[cfg(target_arch = "x86_64")]
+fn multiply_tiles(isa: &super::simd::Isa, in_bytes: bool) -> f32 {
+    let amx = super::simd::amx::Amx::new(isa, LANES);
+    for _ in 0..TURNS {
+        amx.multiply_add::<0, 4, 6>(in_bytes);
+        amx.multiply_add::<1, 4, 7>(in_bytes);
+        amx.multiply_add::<2, 5, 6>(in_bytes);
+        amx.multiply_add::<3, 5, 7>(in_bytes);
+    }
+    0.0
+}
+
 vectorized! {
-    fn multiply_add<V>(in_pairs: bool) -> f32 {
-        let factor = V::splat(black_box(1.0));
+    fn multiply_add<V; S: Step>() -> f32 {
         let mut sums = [V::splat(0.0); chains(32)];
         let sums = &mut sums[..const { chains(V::TILE.registers) }];
+        let factor = V::splat(black_box(1.0));
         for sum in sums.iter_mut() {
             *sum = V::load(&black_box([0.0; LANES]));
         }
         for _ in 0..TURNS {
             for sum in sums.iter_mut() {
-                if V::HAS_BF16 && in_pairs {
-                    *sum = factor.dot_pairs(factor, *sum);
-                } else {
-                    *sum = sum.mul_add(factor, factor);
+                *sum = S::add(0, factor, factor, *sum);
+                if S::TAKES_TURNS {
+                    *sum = S::add(1, factor, factor, *sum);
                 }
             }
         }

@@ -58,7 +58,7 @@ impl Plan {
             match *fused {
                 FusedOp::Embed { table, emit } => run.embed(table, &emit),
                 FusedOp::Conv { input, weights, gate, preactivations, emit } => {
-                    run.conv(input, weights, gate, preactivations, &emit);
+                    run.conv(input, weights, gate, preactivations, &emit)?;
                 }
                 FusedOp::Lstm { input, weights, emit } => {
                     let recurrence = run.lstm(input, weights, &emit)?;

@@ -1,6 +1,6 @@
 //! Rows of channels as they are stored, in f32 or in bf16. Kernels compute in f32, and convert as they load and store.
 //!
-//! Either way a row is 32-bit *words*, typed as `f32`. A word holds one step of a product's sum: a channel, or a pair.
+//! Either way a row is 32-bit *words*, typed as `f32`. A word holds a channel, or a pair.
 
 use std::ops::Range;
 
@@ -14,13 +14,6 @@ pub(super) enum Format {
 }
 
 impl Format {
-    pub fn name(self) -> &'static str {
-        match self {
-            Format::F32 => "f32",
-            Format::Bf16 => "bf16",
-        }
-    }
-
     /// How many values a word holds.
     #[inline(always)]
     pub fn per_word(self) -> usize {
@@ -114,15 +107,6 @@ impl<'a> RowMut<'a> {
             Format::Bf16 => {
                 self.words.as_chunks_mut::<{ LANES / 2 }>().0[packet] = bytemuck::must_cast(values.narrow())
             }
-        }
-    }
-
-    /// Sets one channel to zero.
-    #[inline]
-    pub fn clear(&mut self, channel: usize) {
-        match self.format {
-            Format::F32 => self.words[channel] = 0.0,
-            Format::Bf16 => bytemuck::must_cast_slice_mut::<_, u16>(self.words)[channel] = 0,
         }
     }
 }

@@ -3,25 +3,21 @@
 //! The product's epilogue reduces each *group* of logits to its maximum and its sum of exponentials, so scoring stores
 //! no logits. Learning keeps the exponentials of a chunk of rows, and rescales them to the logits' gradient.
 
-use super::gemm::Source;
+use super::exponentials::{GROUP, GROUP_PACKETS, exponentiate, log_sum, to_gradient};
 use super::memory::{Matrix, span};
 use super::parameters::ParameterSet;
 use super::pass::{Context, Execution};
 use super::pointwise::add_floats;
-use super::row::{Format, RowMut};
-use super::scratch::BLOCK_PACKETS;
-use super::simd::{LANES, Packet, SUBNORMAL_GUARD, packets_for, vectorized};
+use super::row::{Format, Row};
+use super::simd::{LANES, Packet, packets_for};
 use super::state;
 use super::weight_gradient::Outer;
+use super::windows::Windows;
 use crate::backend::Carried;
 use crate::backend::profile::Pass;
 use crate::data::NO_TARGET;
 use crate::error::Result;
 use crate::tape::program::{Backprop, Buffer};
-
-/// Groups are fixed, so that the sums do not depend on how blocks are cut.
-const GROUP_PACKETS: usize = BLOCK_PACKETS;
-const GROUP: usize = GROUP_PACKETS * LANES;
 
 /// How many rows of `floats` floats to hold at once: what stays in the last-level cache, but enough to pay for
 /// streaming the weights, as long as that stays under a fixed limit.
@@ -81,7 +77,7 @@ impl Execution<'_> {
             }
         }
         let head_gradient = d_x.as_ref().map(InputGradient::ByRow);
-        let head_input = |pick: usize, _| x.row(head[pick].row);
+        let head_input = |pick: usize| x.row(head[pick].row);
         self.cluster(&parameter_sets[softmax.head], &head, &head_input, head_gradient, &mut logprobs)?;
 
         for (tail, picks) in softmax.tails.iter().zip(&tails) {
@@ -89,31 +85,32 @@ impl Execution<'_> {
                 continue;
             }
             let projection = &parameter_sets[tail.projection];
-            let input = |pick: usize| x.row(picks[pick].row);
+            let input = &Windows::of_rows(picks.iter().map(|pick| x.row(pick.row)));
             let name = &projection.weights.name;
             let narrow = || arena.matrix(picks.len(), projection.output_packets(), cores.format);
             let projected = narrow()?;
             let d_projected = backprop.map(|_| narrow()).transpose()?;
-            self.context.timed("softmax_projection", name, Pass::Forward, || {
+            self.context.try_timed("softmax_projection", name, Pass::Forward, || {
                 // SAFETY: an epilogue has its part of the row to itself.
                 let store =
                     |pick, first, sums: &mut [Packet]| unsafe { projected.write(&cores.isa, pick, first, sums) };
-                cores.forward(projection, picks.len(), 1, &|pick, _| input(pick), &store)
-            });
+                self.context.forward(projection, input, 1, &store)
+            })?;
             let gradient = d_projected.as_ref().map(InputGradient::ByPick);
-            self.cluster(&parameter_sets[tail.words], picks, &|pick, _| projected.row(pick), gradient, &mut logprobs)?;
+            self.cluster(&parameter_sets[tail.words], picks, &|pick| projected.row(pick), gradient, &mut logprobs)?;
 
             let (Some(d_x), Some(d_projected)) = (&d_x, &d_projected) else { continue };
-            let gradient = |pick| d_projected.row(pick);
-            let outer = Outer { tokens: picks.len(), gradient: &gradient, input: &input, starts: &[] };
-            self.context.weight_gradient("softmax_projection", projection, &outer, self.accumulates())?;
-            self.context.timed("softmax_projection", name, Pass::Dgrad, || {
-                cores.input_gradient(projection, picks.len(), &|pick, _| gradient(pick), &|pick, first, d| {
+            let gradient = &Windows::of_matrix(d_projected);
+            self.context.try_timed("softmax_projection", name, Pass::Wgrad, || {
+                self.context.weight_gradient(projection, &Outer { gradient, input }, self.accumulates())
+            })?;
+            self.context.try_timed("softmax_projection", name, Pass::Dgrad, || {
+                self.context.input_gradient(projection, gradient, &|pick, first, d| {
                     // SAFETY: an epilogue has its part of the row to itself, and picks have different rows.
                     let sum = unsafe { d_x.part_mut(picks[pick].row, span(first, d.len())) };
                     add_floats(&cores.isa, sum.words, d.as_flattened());
                 })
-            });
+            })?;
         }
         if let (Some(d_x), Some(backprop)) = (&d_x, backprop) {
             self.pointwise_backward(d_x, self.width(input), backprop);
@@ -122,11 +119,11 @@ impl Execution<'_> {
     }
 
     /// Adds each pick's log-probability to `logprobs`. With `d_input`, it also computes the gradients.
-    fn cluster(
+    fn cluster<'r>(
         &self,
         parameters: &ParameterSet,
         picks: &[Pick],
-        input: Source,
+        input: &dyn Fn(usize) -> Row<'r>,
         d_input: Option<InputGradient>,
         logprobs: &mut [f32],
     ) -> Result<()> {
@@ -149,9 +146,9 @@ impl Execution<'_> {
             let start = chunk * picks.len() / chunks;
             let end = (chunk + 1) * picks.len() / chunks;
             let picks = &picks[start..end];
-            let input = |pick, tap| input(start + pick, tap);
-            self.context.timed("softmax", name, Pass::Forward, || {
-                let mut work = cores.forward(parameters, picks.len(), GROUP_PACKETS, &input, &|pick, first, logits| {
+            let input = &Windows::of_rows((start..end).map(input));
+            self.context.try_timed("softmax", name, Pass::Forward, || {
+                let mut work = self.context.forward(parameters, input, GROUP_PACKETS, &|pick, first, logits| {
                     let column = first * LANES;
                     let group = first / GROUP_PACKETS;
                     let entry_in_group = picks[pick].entry.checked_sub(column);
@@ -161,20 +158,20 @@ impl Execution<'_> {
                         if let Some(&logit) = logit {
                             summaries.floats_mut(pick, span(logit_at, 1))[0] = logit;
                         }
-                        let summary = exponentiate(isa, logits, entries - column);
+                        let summary = exponentiate(isa, cores.format, logits, entries - column);
                         summaries.floats_mut(pick, span(2 * group, 2)).copy_from_slice(&summary);
                         if let Some(kept) = &kept {
                             kept.write(isa, pick, first, logits);
                         }
                     }
-                });
+                })?;
                 let mut results = vec![0.0; picks.len()];
                 let floats = if kept.is_some() { entries } else { LANES * logit_at };
                 cores.pool.split_mut(&mut results, 1, floats, &|first, results| {
                     for (pick, result) in (first..).zip(results) {
                         let summary = summaries.row(pick).words;
                         let (groups, _) = summary[..logit_at].as_chunks();
-                        let total = log_sum(groups);
+                        let total = log_sum(isa, groups);
                         *result = (f64::from(summary[logit_at]) - total) as f32;
                         if let Some(kept) = &kept {
                             // SAFETY: tasks have different picks.
@@ -194,12 +191,13 @@ impl Execution<'_> {
                     work.bytes -= unstored;
                     work.issued_bytes -= unstored;
                 }
-                work
-            });
+                Ok(work)
+            })?;
 
             let (Some(kept), Some(d_input)) = (&kept, d_input) else { continue };
-            self.context.timed("softmax", name, Pass::Dgrad, || {
-                cores.input_gradient(parameters, picks.len(), &|pick, _| kept.row(pick), &|pick, first, d| {
+            let gradient = &Windows::of_rows((0..picks.len()).map(|pick| kept.row(pick)));
+            self.context.try_timed("softmax", name, Pass::Dgrad, || {
+                self.context.input_gradient(parameters, gradient, &|pick, first, d| {
                     let (target, row) = match d_input {
                         InputGradient::ByRow(target) => (target, picks[pick].row),
                         InputGradient::ByPick(target) => (target, start + pick),
@@ -207,14 +205,10 @@ impl Execution<'_> {
                     // SAFETY: an epilogue has its part of the row to itself, and picks have different rows.
                     unsafe { target.write(isa, row, first, d) };
                 })
-            });
-            let outer = Outer {
-                tokens: picks.len(),
-                gradient: &|pick| kept.row(pick),
-                input: &|pick| input(pick, 0),
-                starts: &[],
-            };
-            self.context.weight_gradient("softmax", parameters, &outer, chunk > 0 || self.accumulates())?;
+            })?;
+            self.context.try_timed("softmax", name, Pass::Wgrad, || {
+                self.context.weight_gradient(parameters, &Outer { gradient, input }, chunk > 0 || self.accumulates())
+            })?;
         }
         Ok(())
     }
@@ -223,14 +217,14 @@ impl Execution<'_> {
 /// See [`Backend::cluster_logprobs`](crate::backend::Backend::cluster_logprobs).
 pub(super) fn cluster_logprobs(context: &Context, states: &[Carried], tail: Option<usize>) -> Result<Vec<f32>> {
     let Context { network, cores, arena, parameter_sets, layout, .. } = *context;
-    let apply = |parameters: &ParameterSet, input: Source, format| {
+    let apply = |parameters: &ParameterSet, input: &Windows, format| {
         let output = arena.matrix(states.len(), parameters.output_packets(), format)?;
         // SAFETY: an epilogue has its part of the row to itself.
         let store = |row, first, sums: &mut [Packet]| unsafe { output.write(&cores.isa, row, first, sums) };
-        cores.forward(parameters, states.len(), 1, input, &store);
+        context.forward(parameters, input, 1, &store)?;
         Result::<_>::Ok(output)
     };
-    let last_rows = |row: usize, _| layout.output().of(state::open(&states[row]));
+    let last_rows = Windows::of_rows(states.iter().map(|state| layout.output().of(state::open(state))));
     let (parameters, logits) = match tail {
         None => {
             let head = &parameter_sets[network.softmax.head];
@@ -240,7 +234,7 @@ pub(super) fn cluster_logprobs(context: &Context, states: &[Carried], tail: Opti
             let tail = &network.softmax.tails[index];
             let projected = apply(&parameter_sets[tail.projection], &last_rows, cores.format)?;
             let words = &parameter_sets[tail.words];
-            (words, apply(words, &|row, _| projected.row(row), Format::F32)?)
+            (words, apply(words, &Windows::of_matrix(&projected), Format::F32)?)
         }
     };
     let entries = parameters.weights.width;
@@ -250,62 +244,16 @@ pub(super) fn cluster_logprobs(context: &Context, states: &[Carried], tail: Opti
             let summarize = |(group, packets): (usize, &[Packet])| {
                 let copy = &mut [[0.0; LANES]; GROUP_PACKETS][..packets.len()];
                 copy.copy_from_slice(packets);
-                exponentiate(&cores.isa, copy, entries - group * GROUP)
+                exponentiate(&cores.isa, cores.format, copy, entries - group * GROUP)
             };
             let logits = logits.row(row).words;
             let (packets, _) = logits.as_chunks();
             let groups: Vec<_> = packets.chunks(GROUP_PACKETS).enumerate().map(summarize).collect();
-            let total = log_sum(&groups);
+            let total = log_sum(&cores.isa, &groups);
             for (logprob, &logit) in logprobs.iter_mut().zip(logits) {
                 *logprob = (f64::from(logit) - total) as f32;
             }
         }
     });
     Ok(logprobs)
-}
-
-/// A row's log-sum-exp, from the maximum and the sum of each group.
-fn log_sum(groups: &[[f32; 2]]) -> f64 {
-    let largest = groups.iter().map(|&[max, _]| max).fold(f32::NEG_INFINITY, f32::max);
-    let sum: f64 = groups.iter().map(|&[max, sum]| f64::from(sum * (max - largest).exp())).sum();
-    f64::from(largest) + sum.ln()
-}
-
-vectorized! {
-    /// Replaces logits with `exp(logit − max)`, and returns the maximum and the sum. Those past `valid` are padding.
-    fn exponentiate<V>(logits: &mut [Packet], valid: usize) -> [f32; 2] {
-        if let Some(padding) = logits.as_flattened_mut().get_mut(valid..) {
-            padding.fill(f32::NEG_INFINITY);
-        }
-        let mut max = V::splat(f32::NEG_INFINITY);
-        for packet in logits.iter() {
-            max = max.max(V::load(packet));
-        }
-        let max = max.largest();
-        let mut sum = V::splat(0.0);
-        for packet in logits {
-            let exponential = (V::load(packet) - V::splat(max)).exp();
-            sum = sum + exponential;
-            *packet = exponential.packet();
-        }
-        [max, sum.sum()]
-    }
-
-    /// Turns the exponentials of each group into probabilities times `scale`, and sets the `picked` entry's value.
-    fn to_gradient<V>(row: RowMut, groups: &[[f32; 2]], log_sum: f64, scale: f32, picked: (usize, f32)) {
-        let mut row = row;
-        let packets = row.shared().packets();
-        let guard = V::splat(SUBNORMAL_GUARD);
-        for (group, &[max, _]) in groups.iter().enumerate() {
-            let max_probability = ((f64::from(max) - log_sum) as f32).exp();
-            let factor = V::splat(scale * max_probability) + guard - guard;
-            for packet in group * GROUP_PACKETS..packets.min((group + 1) * GROUP_PACKETS) {
-                row.store(packet, row.load::<V>(packet).mul_add(factor, guard) - guard);
-            }
-        }
-        let (entry, value) = picked;
-        let mut packet = row.load::<V>(entry / LANES).packet();
-        packet[entry % LANES] = value;
-        row.store(entry / LANES, V::load(&packet));
-    }
 }

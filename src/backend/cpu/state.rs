@@ -87,7 +87,7 @@ impl StateLayout {
         Memory::new(meter, packets_for(self.output().words().end))
     }
 
-    /// Writes every row in f32, so that either precision can import it.
+    /// Writes every row in f32, so that any precision can import it.
     pub fn export(&self, isa: &Isa, state: &Carried) -> Vec<u8> {
         let mut bytes = Vec::new();
         for slot in &self.slots {

@@ -12,7 +12,8 @@ use crate::random::Rng;
 use crate::tape::{Gate, Tape};
 
 const WORDS: usize = 700;
-const FORMATS: [Format; 2] = [Format::F32, Format::Bf16];
+const FORMATS: [Arithmetic; 4] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int16, Arithmetic::Int8];
+const TRAINING_FORMATS: [Arithmetic; 3] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int16];
 const LEARN: Learn = Learn { dropout: Dropout::OFF, loss_scale: 0.01, accumulate: false, update: None };
 const UPDATE: Update = Update { lr: 0.5, momentum: 0.9, clip: 0.1, weight_decay: 0.01 };
 
@@ -36,7 +37,7 @@ fn fields(cpu: &Cpu) -> Vec<(WeightsId, Field)> {
     all.flat_map(|(id, weights)| weights.fields().map(move |field| (id, field))).collect()
 }
 
-fn cpu_with(isa: Isa, format: Format, threads: usize) -> Cpu {
+fn cpu_with(isa: Isa, format: Arithmetic, threads: usize) -> Cpu {
     randomized(Cpu::new(Arc::new(network().unwrap()), isa, format, threads).unwrap())
 }
 
@@ -50,7 +51,7 @@ fn randomized(mut cpu: Cpu) -> Cpu {
 }
 
 fn cpu() -> Cpu {
-    cpu_with(Isa::available()[0], Format::F32, 2)
+    cpu_with(Isa::available()[0], Arithmetic::F32, 2)
 }
 
 /// One segment for each range of positions in a fixed text.
@@ -111,7 +112,7 @@ fn no_tile_shape_or_thread_count_changes_a_bit() {
         (TileShape { rows: own.rows - 1, ..own }, 3),
         (TileShape::PLAIN, 2),
     ];
-    for format in FORMATS {
+    for format in TRAINING_FORMATS {
         let expected = outcome(format, own, 1);
         for (tile, threads) in others {
             assert!(outcome(format, tile, threads) == expected, "{format:?}, {tile:?} on {threads} threads");
@@ -147,7 +148,7 @@ fn states_continue_a_sequence_and_give_its_next_word() {
 }
 
 #[test]
-fn a_state_from_either_precision_continues_in_both() {
+fn a_state_from_any_precision_continues_in_all() {
     let mut cpus = FORMATS.map(|format| cpu_with(Isa::available()[0], format, 1));
     let prefix = batch(&[0..9, 20..22]);
     let rest = batch(&[9..14, 22..27]);
@@ -158,7 +159,7 @@ fn a_state_from_either_precision_continues_in_both() {
         let expected = cpus[maker].run(&rest, &mut states, None).unwrap();
         for (reader, cpu) in cpus.iter_mut().enumerate() {
             let mut states = exported.each_ref().map(|bytes| Some(cpu.import_state(bytes).unwrap()));
-            let tolerance = if reader == maker { 0.0 } else { 0.1 };
+            let tolerance = if reader == maker { 0.0 } else { 0.15 };
             for (actual, expected) in cpu.run(&rest, &mut states, None).unwrap().into_iter().zip(&expected) {
                 assert!((actual - expected).abs() <= tolerance, "from {maker} to {reader}: {actual}, not {expected}");
             }
@@ -173,11 +174,12 @@ fn a_weight_gradient_counts_carried_inputs_and_no_other_sequence() {
     let x = tape.embed("embedding", 21).unwrap();
     let x = tape.conv("glu", x, 21, 5, Gate::Glu).unwrap();
     let network = Arc::new(tape.softmax("output", x).unwrap());
-    // Pieces of 1 to 7 tokens, whose starts fall on both sides of the ends of chunks and of their halves.
+    // The pieces have 1 to 7 tokens, and fill more than one chunk.
     let sequences: Vec<_> = (0..330).map(|index| index * 20..index * 20 + 4 + index % 7).collect();
     let (heads, tails): (Vec<_>, Vec<_>) =
         sequences.iter().map(|rows| (rows.start..rows.start + 3, rows.start + 3..rows.end)).unzip();
-    for format in FORMATS {
+    // Integers are rounded differently when other tokens share their scales.
+    for (format, tolerance) in TRAINING_FORMATS.into_iter().zip([1e-6, 1e-6, 1e-3]) {
         let mut cpu = randomized(Cpu::new(network.clone(), Isa::available()[0], format, 2).unwrap());
         cpu.learn(&batch(&sequences), &mut [], &LEARN).unwrap();
         let expected = cpu.read(Store::Gradients, 1, Field::Matrix).unwrap();
@@ -185,7 +187,7 @@ fn a_weight_gradient_counts_carried_inputs_and_no_other_sequence() {
         cpu.learn(&batch(&heads), &mut states, &LEARN).unwrap();
         cpu.learn(&batch(&tails), &mut states, &Learn { accumulate: true, ..LEARN }).unwrap();
         for (actual, expected) in cpu.read(Store::Gradients, 1, Field::Matrix).unwrap().into_iter().zip(expected) {
-            assert!((actual - expected).abs() < 1e-6, "{format:?}: {actual} against {expected}");
+            assert!((actual - expected).abs() < tolerance, "{format:?}: {actual} against {expected}");
         }
     }
 }
@@ -271,7 +273,7 @@ fn a_transposed_matrix_lands_in_row_order() {
         let matrix: Vec<f32> = (0..outputs * row_len).map(|index| index as f32).collect();
         let expected: Vec<f32> = (0..matrix.len()).map(|at| matrix[at % row_len * outputs + at / row_len]).collect();
         for isa in Isa::available() {
-            let mut cpu = Cpu::new(network.clone(), isa, Format::F32, 2).unwrap();
+            let mut cpu = Cpu::new(network.clone(), isa, Arithmetic::F32, 2).unwrap();
             cpu.write_transposed(Store::Values, id, &matrix, outputs).unwrap();
             assert!(cpu.read(Store::Values, id, Field::Matrix).unwrap() == expected, "{row_len} × {outputs}");
         }

@@ -1,89 +1,81 @@
-//! The gradient of a matrix and its biases: the same product, with the sum running over tokens.
+//! The gradient of a matrix and its biases: the same product, with the sum running over windows of tokens.
 //!
-//! Tokens come a chunk at a time. All threads pack the chunk's inputs into panels, once: a tap reads them a few steps
-//! earlier. Then each task transposes the gradient of its own outputs, and multiplies it with its panels block by
-//! block.
+//! Windows come a chunk at a time. All threads make panels of the chunk's inputs, once. Then each task transposes the
+//! gradient of its own outputs, and multiplies it with the panels block by block.
 
 use std::ops::Range;
 
-use super::gemm::{Cut, Grid};
-use super::memory::{Matrix, span};
-use super::packing::Panels;
+use super::arithmetic::{Stretch, Sum};
+use super::columns::{MOST_PANELS, Terms};
+use super::gemm::{Panels, Place, mix_points, panel_stride};
+use super::grid::{Cut, Grid};
+use super::memory::{Matrix, pairs, span, stride_for};
+use super::packed::output_at;
 use super::parameters::ParameterSet;
 use super::pass::Context;
 use super::pointwise::add_floats;
-use super::row::{Format, Row, RowMut};
-use super::scratch::{BLOCK_PACKETS, BLOCK_ROWS, CHUNK_STEPS, SUMS_PACKETS, TRANSPOSED_STRIDE};
-use super::simd::{LANES, Packet, Vector, prefetch, vectorized};
-use crate::backend::profile::Pass;
+use super::row::{Format, Row};
+use super::scratch::{Limits, Scratch};
+use super::simd::{LANES, Packet, vectorized};
+use super::toom_cook::{Algorithm, MAX_POINTS};
+use super::transpose::transpose_panel;
+use super::windows::Windows;
+use crate::backend::profile::Work;
 use crate::error::Result;
 use crate::tensor::Field;
 
-/// The most words that a chunk's packed inputs may take.
+/// The most words that a chunk's panels may take.
 const CHUNK_WORDS: usize = 1 << 23;
+/// Shorter blocks would wait for their panels to come from memory.
+const SHORTEST_BLOCK: usize = 96;
 
-type ByToken<'a, 'b> = &'b (dyn Fn(usize) -> Row<'a> + Sync);
-
-/// The operands of a weight gradient, each with a row for each of `tokens`.
-pub(super) struct Outer<'a, 'b> {
-    pub tokens: usize,
-    /// The gradient of the pre-activations.
-    pub gradient: ByToken<'a, 'b>,
-    pub input: ByToken<'a, 'b>,
-    /// The tokens that no tap reaches back past, in order.
-    pub starts: &'b [usize],
-}
-
-/// In bf16, a step pairs a token of the chunk's first half with the one as far into its second. Unlike neighbours, such
-/// pairs stay together when a tap shifts them.
-struct Chunk {
-    tokens: Range<usize>,
-    steps: usize,
-}
-
-impl Chunk {
-    /// The tokens of a step, or of the one `back` before it, where they exist. Only bf16 uses the second.
-    fn pair(&self, step: usize, back: usize) -> [Option<usize>; 2] {
-        let token = |offset: usize| {
-            let token = (self.tokens.start + offset).checked_sub(back)?;
-            (token < self.tokens.end).then_some(token)
-        };
-        [token(step), token(step + self.steps)]
-    }
+/// The operands of a weight gradient, which have equally many windows.
+pub(super) struct Outer<'a> {
+    /// Each window starts with the gradients of the pre-activations that it gave.
+    pub gradient: &'a Windows<'a>,
+    pub input: &'a Windows<'a>,
 }
 
 impl Context<'_> {
     /// Sets the gradients of the matrix and biases of `parameters`, or with `add` adds to them.
-    pub fn weight_gradient(&self, kernel: &str, parameters: &ParameterSet, outer: &Outer, add: bool) -> Result<()> {
-        let format = self.cores.format;
-        let taps = parameters.weights.taps;
-        let words_per_step = parameters.input_packets() * LANES;
-        let chunk_steps = (CHUNK_WORDS / words_per_step).clamp(LANES, CHUNK_STEPS);
-        let longest = chunk_steps * format.per_word();
-        let most_steps = taps - 1 + format.packed(longest.min(outer.tokens));
-        let panels = self.arena.matrix(parameters.input_packets(), most_steps, Format::F32)?;
-        self.timed(kernel, &parameters.weights.name, Pass::Wgrad, || {
-            if outer.tokens == 0 && !add {
-                self.clear_gradients(parameters);
-            }
-            // Blocks consist of whole tiles and whole packets.
-            let outputs = Cut::new(parameters.output_packets() * LANES, 3 * LANES, BLOCK_ROWS);
-            let packets = taps * parameters.input_packets();
-            let depth = format.packed(outer.tokens);
-            let grid = Grid::new(outputs, Cut::new(packets, 1, packets), depth, self.cores.pool.threads());
-            for tokens in Cut::new(outer.tokens, LANES, longest).pieces() {
-                let add = add || tokens.start > 0;
-                let chunk = Chunk { steps: format.packed(tokens.len()), tokens };
-                self.pack_inputs(outer, &chunk, taps - 1, &panels);
-                self.cores.pool.run(grid.blocks(), &|index, scratch| {
-                    let task = Task { context: self, parameters, outer, chunk: &chunk, add };
-                    let (columns, packets) = grid.block(index);
-                    task.run(columns, packets, &panels, scratch);
-                });
-            }
-            grid.work(parameters, outer.tokens, depth)
-        });
-        Ok(())
+    pub fn weight_gradient(&self, parameters: &ParameterSet, outer: &Outer, add: bool) -> Result<Work> {
+        let cores = self.cores;
+        let algorithm = parameters.algorithm;
+        let count = parameters.input_packets();
+        let windows = outer.input.len();
+        if windows == 0 && !add {
+            self.clear_gradients(parameters);
+        }
+        let words_per_step = algorithm.products() * count * LANES;
+        let chunk_steps = (CHUNK_WORDS / words_per_step).clamp(LANES, Limits::of(algorithm).chunk_steps);
+        let per_word = cores.arithmetic.per_word();
+        let grid = self.weight_gradient_grid(parameters);
+        let mut depth = 0;
+        for chunk in Cut::new(windows, LANES * per_word, chunk_steps * per_word).pieces() {
+            let sum = Sum::new(&cores.isa, cores.arithmetic, chunk.len());
+            let inputs = self.arena.matrix(count, panel_stride(algorithm, &sum), Format::F32)?;
+            self.make_panels(outer.input, chunk.start, algorithm, &sum, &inputs);
+            let (packets, stride) = inputs.whole();
+            let panels = Panels { packets, count, stride, algorithm, sum, bias: None };
+            let add = add || chunk.start > 0;
+            cores.pool.run(grid.blocks(), &|index, scratch| {
+                let (columns, packets) = grid.block(index);
+                let task = Task { context: self, parameters, gradient: outer.gradient, chunk: &chunk, columns, add };
+                task.run(&panels, packets, Scratch::of(scratch));
+            });
+            depth += algorithm.products() * sum.steps;
+        }
+        Ok(cores.work(&grid, parameters, outer.input.rows(), depth))
+    }
+
+    /// Tasks that share outputs each transpose their gradient, so inputs are divided only if threads would be idle.
+    fn weight_gradient_grid(&self, parameters: &ParameterSet) -> Grid {
+        let threads = self.cores.pool.threads();
+        let columns = parameters.output_packets() * LANES;
+        let rows = Cut::new(columns, LANES, Limits::of(parameters.algorithm).rows);
+        let rows = rows.refined(rows.count().next_multiple_of(threads).min(columns.div_ceil(SHORTEST_BLOCK)));
+        let packets = Cut::whole(parameters.input_packets()).refined(threads.div_ceil(rows.count()));
+        Grid { rows, packets }
     }
 
     fn clear_gradients(&self, parameters: &ParameterSet) {
@@ -94,193 +86,175 @@ impl Context<'_> {
         }
     }
 
-    /// Each row of `panels` takes one packet of the input, for the `lead` steps before the chunk and then for its own.
-    fn pack_inputs(&self, outer: &Outer, chunk: &Chunk, lead: usize, panels: &Matrix) {
+    /// Makes each row of `panels` the panel of one packet of the `input`, for the windows from `first_window` on.
+    fn make_panels(&self, input: &Windows, first_window: usize, algorithm: Algorithm, sum: &Sum, panels: &Matrix) {
         let cores = self.cores;
-        let steps = lead + chunk.steps;
-        cores.pool.split(steps.div_ceil(LANES), LANES * panels.rows * LANES, &|groups, _| {
-            for group in groups {
-                let steps = group * LANES..steps.min((group + 1) * LANES);
-                let tokens = steps.clone().map(|step| chunk.pair(step, lead));
-                let rows = self.rows_of(|token| (outer.input)(token), tokens);
-                for packet in 0..panels.rows {
-                    // SAFETY: tasks have different steps.
-                    let panel = unsafe { panels.part_mut(packet, steps.clone()) };
-                    gather(&cores.isa, cores.format, &rows, packet, panel.words.as_chunks_mut().0);
-                }
+        let groups = panels.rows.div_ceil(MOST_PANELS);
+        cores.pool.run(sum.stretches().len() * groups, &|task, scratch| {
+            let mixed = Scratch::of(scratch).mixed;
+            let stretch = sum.stretch(task / groups);
+            let starts = &input.starts[first_window + stretch.terms.start..];
+            let first_panel = task % groups * MOST_PANELS;
+            let own = first_panel..panels.rows.min(first_panel + MOST_PANELS);
+            let part = |(panel, product): (usize, usize)| {
+                let packets = span(product * sum.panel_packets() + stretch.in_panel.start, stretch.in_panel.len());
+                // SAFETY: tasks have different stretches or panels.
+                unsafe { panels.part_mut(panel, packets) }.words.as_chunks_mut().0
+            };
+            for (first, mix) in algorithm.mixes(|form| &form.inputs) {
+                let sources = &input.sources[first..];
+                let terms =
+                    Terms { sources, format: cores.format, starts, count: stretch.terms.len(), mix, scales: None };
+                let parts = pairs(own.clone(), span(first, mix.outputs)).map(part);
+                terms.encode(&cores.isa, sum.arithmetic, own.clone(), mixed, parts);
             }
         });
     }
-
-    /// The rows of up to 16 steps, and zeros for what is missing.
-    fn rows_of<'a>(
-        &'a self,
-        source: impl Fn(usize) -> Row<'a>,
-        steps: impl Iterator<Item = [Option<usize>; 2]>,
-    ) -> Group<'a> {
-        let mut group = [[self.cores.zeros().words; 2]; LANES];
-        for (rows, tokens) in group.iter_mut().zip(steps) {
-            for (row, token) in rows.iter_mut().zip(tokens).take(self.cores.format.per_word()) {
-                if let Some(token) = token {
-                    *row = source(token).words;
-                }
-            }
-        }
-        group
-    }
 }
 
-/// The words of the one or two rows in each of 16 steps.
-type Group<'a> = [[&'a [f32]; 2]; LANES];
-
 /// One thread's share of a chunk.
-struct Task<'a, 'b> {
-    context: &'b Context<'b>,
-    parameters: &'b ParameterSet,
-    outer: &'b Outer<'a, 'b>,
-    chunk: &'b Chunk,
+struct Task<'a> {
+    context: &'a Context<'a>,
+    parameters: &'a ParameterSet,
+    gradient: &'a Windows<'a>,
+    /// The chunk's windows.
+    chunk: &'a Range<usize>,
+    /// The task's columns of the output, which are the rows of its blocks.
+    columns: Range<usize>,
     add: bool,
 }
 
-impl Task<'_, '_> {
-    /// Computes the gradient for `columns` of the output and `packets` of their weight rows, counted over all taps.
-    fn run(&self, columns: Range<usize>, packets: Range<usize>, panels: &Matrix, scratch: &mut [Packet]) {
+impl Task<'_> {
+    /// Computes the gradient of the weights that the task's outputs have for some `packets` of the input.
+    fn run(&self, panels: &Panels, packets: Range<usize>, mut scratch: Scratch) {
         let cores = self.context.cores;
         let weights = &self.parameters.weights;
-        let steps = self.chunk.steps;
-        let outputs: [Option<usize>; BLOCK_ROWS] =
-            std::array::from_fn(|row| columns.clone().nth(row).and_then(|column| self.parameters.output_at(column)));
-        // These are the block's rows that are not padding, each with its output.
-        let outputs = || outputs.iter().enumerate().filter_map(|(row, &output)| Some((row, output?)));
-        let height = outputs().next_back().map_or(0, |(row, _)| row + 1);
-
-        let (sums, transposed) = scratch.split_at_mut(SUMS_PACKETS);
-        self.transpose_gradient(columns.start / LANES..columns.end / LANES, transposed);
         if weights.biased && packets.start == 0 {
-            for (row, output) in outputs() {
-                let words = &transposed[span(row * TRANSPOSED_STRIDE, steps.div_ceil(LANES))];
-                let bias_gradient = sum(&cores.isa, cores.format, words);
-                self.store(Field::Bias, span(output, 1), &[bias_gradient]);
-            }
+            self.bias_gradient(scratch.sums);
         }
-        let (inputs, stride) = panels.whole();
-        let count = panels.rows;
-        for tap in (packets.start / count..weights.taps).rev() {
-            self.mask(weights.taps - 1 - tap, &mut transposed[..height * TRANSPOSED_STRIDE]);
-            let gradient = |row: usize, _| Row::of(&transposed[row * TRANSPOSED_STRIDE..]);
-            let panels = Panels { packets: &inputs[tap..], count, stride, taps: 1, depth: steps, bias: None };
-            // The task has this share of the tap's packets.
-            let tap_start = tap * count;
-            let own = packets.start.saturating_sub(tap_start)..count.min(packets.end.saturating_sub(tap_start));
-            for piece in Cut::new(own.len(), 4, BLOCK_PACKETS).pieces() {
-                let piece = span(own.start + piece.start, piece.len());
-                let mut block = cores.multiply(&panels, 0..height, piece.clone(), &gradient, sums);
-                for (row, output) in outputs() {
-                    let base = (output * weights.taps + tap) * weights.inputs;
-                    let end = weights.inputs.min(piece.end * LANES);
-                    let place = base + piece.start * LANES..base + end;
-                    self.store(Field::Matrix, place, block.row(row).as_flattened());
+        let stride = stride_for(panels.sum.row_packets());
+        self.transpose_gradient(&panels.sum, stride, &mut scratch);
+        let Scratch { sums, mixed, transposed, .. } = scratch;
+
+        // These are the block's rows that are not padding, each with its output.
+        let with_output = |(row, column)| Some((row, output_at(weights, column)?));
+        let outputs: Vec<(usize, usize)> = self.columns.clone().enumerate().filter_map(with_output).collect();
+        let height = outputs.last().map_or(0, |(row, _)| row + 1);
+        let words = |row: usize| transposed[span(row * stride, stride)].as_flattened();
+        let (_, tile_packets) = cores.tile_for(height);
+        for piece in Cut::new(packets.len(), tile_packets, Limits::of(panels.algorithm).packets).pieces() {
+            let piece = span(packets.start + piece.start, piece.len());
+            let place = Place { rows: 0..height, next: panels.start_of(piece.end, 0), packets: piece.clone() };
+            let channels = piece.start * LANES..weights.inputs.min(piece.end * LANES);
+            let store = |output: usize, tap: usize, sums: &[Packet]| {
+                let first = (output * weights.taps + tap) * weights.inputs + channels.start;
+                self.store(Field::Matrix, span(first, channels.len()), sums);
+            };
+            match panels.algorithm {
+                Algorithm::Direct { taps } => {
+                    for tap in 0..taps {
+                        let mut block = cores.multiply(panels, span(tap, 1), &place, &|row, _| words(row), sums, mixed);
+                        for &(row, output) in &outputs {
+                            store(output, tap, block.row(row));
+                        }
+                    }
+                }
+                Algorithm::ToomCook(form) => {
+                    let left = |row, point| words(point * self.columns.len() + row);
+                    cores.multiply_points(panels, &place, &left, sums, mixed);
+                    for &(row, output) in &outputs {
+                        let taps = mix_points(&cores.isa, &form.weight_gradients, sums, row, piece.len(), mixed);
+                        for (tap, sums) in taps.enumerate() {
+                            store(output, tap, sums);
+                        }
+                    }
                 }
             }
         }
     }
 
-    /// Makes each column in `packets` of the gradient a row of `target`, with a word for each step.
-    fn transpose_gradient(&self, packets: Range<usize>, target: &mut [Packet]) {
+    fn packets(&self) -> Range<usize> {
+        self.columns.start / LANES..self.columns.end / LANES
+    }
+
+    fn bias_gradient(&self, scratch: &mut [Packet]) {
         let cores = self.context.cores;
-        let steps = self.chunk.steps;
-        let group = |index: usize| {
-            let tokens = (index * LANES..steps).map(|step| self.chunk.pair(step, 0));
-            // A row of zeros is shorter than the logits of a large cluster.
-            self.context.rows_of(|token| (self.outer.gradient)(token).part(packets.clone()), tokens)
-        };
-        let mut next = group(0);
-        for index in 0..steps.div_ceil(LANES) {
-            let rows = std::mem::replace(&mut next, group(index + 1));
-            transpose_group(&cores.isa, cores.format, &rows, &next, packets.len(), &mut target[index..]);
+        let sums = &mut scratch[..self.packets().len()];
+        sums.fill([0.0; LANES]);
+        for window in self.chunk.clone() {
+            for &words in self.gradient.sources_of(window, self.parameters.algorithm.outputs()) {
+                add_row(&cores.isa, sums, Row { words, format: cores.format }.part(self.packets()));
+            }
+        }
+        for (packet, sums) in self.packets().zip(sums.chunks(1)) {
+            self.store(Field::Bias, self.parameters.outputs_in(packet), sums);
         }
     }
 
-    /// Clears the gradient of the tokens that a tap `back` positions ago is the first to miss: it would read another
-    /// sequence. So taps must come latest first.
-    fn mask(&self, back: usize, transposed: &mut [Packet]) {
-        let format = self.context.cores.format;
-        let Chunk { tokens, steps } = self.chunk;
-        let Some(offset) = back.checked_sub(1) else { return };
-        let first_start = self.outer.starts.partition_point(|start| start + offset < tokens.start);
-        for start in &self.outer.starts[first_start..] {
-            let token = start + offset - tokens.start;
-            if token >= tokens.len() {
-                break;
+    /// Makes each of the task's columns of the gradient a row of `scratch.transposed`, point by point.
+    fn transpose_gradient(&self, sum: &Sum, stride: usize, scratch: &mut Scratch) {
+        if sum.arithmetic.is_scaled() {
+            // A scale needs its whole stretch, of which the scratch holds one for each point.
+            let at_once = MAX_POINTS / self.parameters.algorithm.gradient_mix().outputs;
+            for stretch in sum.stretches() {
+                for piece in Cut::new(self.packets().len(), 1, at_once).pieces() {
+                    let packets = span(self.packets().start + piece.start, piece.len());
+                    self.transpose_piece(sum, &stretch, packets, stride, scratch);
+                }
             }
-            let step = token % steps;
-            let place_in_word = token / steps;
-            let value = step * format.per_word() + place_in_word;
-            for row in transposed.chunks_mut(TRANSPOSED_STRIDE) {
-                RowMut { words: row.as_flattened_mut(), format }.clear(value);
+        } else {
+            for stretch in sum.in_squares().stretches() {
+                self.transpose_piece(sum, &stretch, self.packets(), stride, scratch);
             }
         }
     }
 
-    fn store(&self, field: Field, place: Range<usize>, sums: &[f32]) {
+    fn transpose_piece(
+        &self,
+        sum: &Sum,
+        stretch: &Stretch,
+        packets: Range<usize>,
+        stride: usize,
+        scratch: &mut Scratch,
+    ) {
+        let cores = self.context.cores;
+        let mix = self.parameters.algorithm.gradient_mix();
+        let sources = &self.gradient.sources;
+        let starts = &self.gradient.starts[self.chunk.start + stretch.terms.start..];
+        let terms = Terms { sources, format: cores.format, starts, count: stretch.terms.len(), mix, scales: None };
+        // The last square may run past the stretch, into words of the rows that no product reads.
+        let square_packets = stretch.step_packets().len() * LANES;
+        let panels = scratch.words.chunks_mut(square_packets + 1).take(packets.len() * mix.outputs);
+        let panels = panels.map(|panel| &mut panel[..stretch.in_panel.len()]);
+        terms.encode(&cores.isa, sum.arithmetic, packets.clone(), scratch.mixed, panels);
+
+        for ((packet, point), panel) in pairs(packets, 0..mix.outputs).zip(scratch.words.chunks(square_packets + 1)) {
+            let first_row = point * self.columns.len() + packet * LANES - self.columns.start;
+            let rows = &mut scratch.transposed[span(first_row * stride, LANES * stride)];
+            transpose_panel(&cores.isa, &panel[..square_packets], &mut rows[stretch.step_packets().start..], stride);
+            if sum.arithmetic.is_scaled() {
+                for (row, &scale) in rows.chunks_mut(stride).zip(&panel[stretch.steps.len()]) {
+                    row.as_flattened_mut()[stretch.scale_at..][..2].copy_from_slice(&[scale, 0.0]);
+                }
+            }
+        }
+    }
+
+    fn store(&self, field: Field, place: Range<usize>, sums: &[Packet]) {
         // SAFETY: tasks do not overlap, and only the first of each output writes its bias.
         let target = unsafe { self.parameters.gradients().part_mut(field, place) };
         if self.add {
-            add_floats(&self.context.cores.isa, target, sums);
+            add_floats(&self.context.cores.isa, target, sums.as_flattened());
         } else {
-            target.copy_from_slice(&sums[..target.len()]);
-        }
-    }
-}
-
-/// Loads one packet of the channels of each step, as words.
-#[inline(always)]
-fn load_steps<V: Vector>(format: Format, rows: &Group, packet: usize, steps: &mut [Packet]) {
-    match format {
-        Format::F32 => {
-            for (step, &[words, _]) in steps.iter_mut().zip(rows) {
-                *step = Row { words, format }.load::<V>(packet).packet();
-            }
-        }
-        Format::Bf16 => {
-            for (step, rows) in steps.iter_mut().zip(rows) {
-                let low = Row { words: rows[0], format };
-                let high = Row { words: rows[1], format };
-                *step = V::pairs(low.half_packet(packet), high.half_packet(packet)).packet();
-            }
+            target.copy_from_slice(&sums.as_flattened()[..target.len()]);
         }
     }
 }
 
 vectorized! {
-    fn transpose_group<V>(format: Format, rows: &Group, next: &Group, packets: usize, target: &mut [Packet]) {
-        let mut square = [[0.0; LANES]; LANES];
-        for packet in 0..packets {
-            // In bf16 two packets share a cache line, so they take turns with a step's two rows.
-            let row = packet & (format.per_word() - 1);
-            let word = format.words(packet..packet).start;
-            for rows in next {
-                prefetch(rows[row].as_ptr().wrapping_add(word).cast());
-            }
-            load_steps::<V>(format, rows, packet, &mut square);
-            V::transpose(&square, &mut target[packet * LANES * TRANSPOSED_STRIDE..], TRANSPOSED_STRIDE);
+    fn add_row<V>(sums: &mut [Packet], row: Row) {
+        for (packet, sum) in sums.iter_mut().enumerate() {
+            *sum = (V::load(sum) + row.load(packet)).packet();
         }
-    }
-
-    fn gather<V>(format: Format, rows: &Group, packet: usize, panel: &mut [Packet]) {
-        load_steps::<V>(format, rows, packet, panel);
-    }
-
-    fn sum<V>(format: Format, packets: &[Packet]) -> f32 {
-        let mut sum = V::splat(0.0);
-        for words in packets {
-            let words = V::load(words);
-            let values = match format {
-                Format::F32 => words,
-                Format::Bf16 => words.low_halves() + words.high_halves(),
-            };
-            sum = sum + values;
-        }
-        sum.sum()
     }
 }

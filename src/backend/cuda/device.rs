@@ -58,8 +58,8 @@ impl Gpu {
         if index >= count {
             return refuse(format!("there is no cuda:{index}: the driver shows {count} devices"));
         }
-        if options.precision == Precision::F32 {
-            return refuse("the CUDA kernels compute in bf16; f32 needs the CPU".into());
+        if !matches!(options.precision, Precision::Auto | Precision::Bf16) {
+            return refuse(format!("the CUDA kernels compute in bf16; {} needs the CPU", options.precision.name()));
         }
         let stream = Stream::open(index)?;
         let name = stream.context.device_name()?;

@@ -19,7 +19,7 @@ const MAX_SWEEP: usize = 10_000;
 const EXAMPLES: &str = "\
 Each size takes a list, and every combination is timed. Rates count true widths, without padding. The error is against
 the CPU backend in f32: of the worst log-probability for the forward pass, and otherwise relative, of the worst piece
-of a gradient or an update. On the CPU, --precision auto is bf16 for avx512bf16 and f32 for the other variants.
+of a gradient or an update. On the CPU, --precision auto is the fastest format of each variant.
 
 Examples:
   gcnn bench kernel conv --rows 8192,32768 --pass forward,dgrad,wgrad --variant all

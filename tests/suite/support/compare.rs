@@ -18,6 +18,8 @@ pub struct Tolerance {
 
 impl Tolerance {
     pub const F32: Tolerance = Tolerance { logprob: 1e-4, gradient: 1e-4, loss: 1e-4, grad_norm: 1e-3 };
+    pub const INT16: Tolerance = Tolerance { logprob: 0.01, gradient: 4e-3, loss: 2e-4, grad_norm: 6e-3 };
+    pub const INT8: Tolerance = Tolerance { logprob: 0.25, ..Tolerance::BF16 };
     pub const BF16: Tolerance = Tolerance { logprob: 0.1, gradient: 4e-2, loss: 2e-3, grad_norm: 6e-2 };
 }
 

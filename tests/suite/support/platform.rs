@@ -13,6 +13,8 @@ pub struct Platform {
     pub automatic: Setup,
     /// Each forces one variant, at one of the precisions that the device has.
     pub variants: Vec<Setup>,
+    /// The same at a precision that does not learn.
+    pub for_scoring: Vec<Setup>,
 }
 
 /// Options whose precision is explicit.
@@ -30,10 +32,20 @@ impl Platform {
         let automatic = Setup(options);
         let force = |name: &str| automatic.with(|options| options.variant = Some(name.into()));
         let mut variants: Vec<Setup> = names.iter().copied().map(force).collect();
+        let mut for_scoring = Vec::new();
         if device == Device::Cpu {
-            variants.extend(names.iter().map(|name| force(name).with(|options| options.precision = Precision::Bf16)));
+            let all_in =
+                |precision| names.iter().map(move |name| force(name).with(|options| options.precision = precision));
+            // A variant that only adds products of integers shares the floats' kernels of another.
+            let has_own_floats = |setup: &Setup| {
+                !setup.0.variant.as_ref().is_some_and(|name| name.ends_with("vnni") || name.ends_with("dot"))
+            };
+            variants.extend(all_in(Precision::Bf16));
+            variants.retain(has_own_floats);
+            variants.extend(all_in(Precision::Int16));
+            for_scoring.extend(all_in(Precision::Int8));
         }
-        Ok(Platform { variants, automatic })
+        Ok(Platform { variants, for_scoring, automatic })
     }
 
     /// Whether these are Hopper's own kernels.
@@ -50,7 +62,13 @@ impl Platform {
 
 impl Setup {
     pub fn tolerance(&self) -> Tolerance {
-        if self.0.precision == Precision::F32 { Tolerance::F32 } else { Tolerance::BF16 }
+        match self.0.precision {
+            Precision::F32 => Tolerance::F32,
+            Precision::Int16 => Tolerance::INT16,
+            Precision::Bf16 => Tolerance::BF16,
+            Precision::Int8 => Tolerance::INT8,
+            other => panic!("{other:?} has no tolerance"),
+        }
     }
 
     pub fn with(&self, change: impl FnOnce(&mut Options)) -> Setup {

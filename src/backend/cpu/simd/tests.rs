@@ -15,8 +15,10 @@ vectorized! {
         (halves, V::widen(halves).packet())
     }
 
-    fn dot_pairs<V>(a: &Packet, b: &Packet, addend: f32) -> Packet {
-        V::load(a).dot_pairs(V::load(b), V::splat(addend)).packet()
+    fn exponentials<V>(x: f32) -> [f32; 2] {
+        let (power, fine) = V::splat(x).exp_factors(FINE_SERIES);
+        let (_, coarse) = V::splat(x).exp_factors(COARSE_SERIES);
+        [(power * fine).packet()[3], (power * coarse).packet()[12]]
     }
 }
 
@@ -53,13 +55,14 @@ fn every_normal_bf16_is_rounded_to_from_both_sides_and_a_tie_goes_to_the_even_on
 }
 
 #[test]
-fn a_dot_of_pairs_adds_both_products_of_each_lane() {
-    let pairs = |value: fn(f32) -> f32| -> Packet {
-        bytemuck::cast(std::array::from_fn::<_, 32, _>(|index| bf16::from_f32(value(index as f32))))
-    };
-    // 0.5 + 2l·(3 − 2l) + (2l + 1)·(2 − 2l)
-    let expected: Packet = std::array::from_fn(|lane| 2.5 + 8.0 * lane as f32 * (1.0 - lane as f32));
+fn the_softmaxs_exponentials_have_their_stated_errors() {
     for isa in Isa::available() {
-        assert_eq!(dot_pairs(&isa, &pairs(|index| index), &pairs(|index| 3.0 - index), 0.5), expected);
+        for x in (0..2000).map(|step| step as f32 / -100.0) {
+            for (actual, limit) in exponentials(&isa, x).into_iter().zip([1.5e-6, 1.1e-4]) {
+                assert!((f64::from(actual) / f64::from(x).exp() - 1.0).abs() <= limit, "{} at {x}", isa.name);
+            }
+        }
+        assert_eq!(exponentials(&isa, 0.0), [1.0, 1.0]);
+        assert!(exponentials(&isa, f32::NAN).iter().all(|value| value.is_nan()));
     }
 }

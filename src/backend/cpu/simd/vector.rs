@@ -13,6 +13,18 @@ const EXP_LIMIT: f32 = 60.0;
 /// becoming subnormal, which many processors handle a hundred times slower.
 pub(in crate::backend::cpu) const SUBNORMAL_GUARD: f32 = 1e-12;
 
+/// At 1.5·2²³ floats are one apart, so adding this to a small number leaves it, rounded, in the sum's low bits.
+pub(in crate::backend::cpu) const ROUNDER: f32 = 12_582_912.0;
+/// This also adds the bias of a float's exponent.
+const EXPONENT_ROUNDER: f32 = ROUNDER + 127.0;
+
+/// Polynomials for 2ˣ from −½ to ½, highest power first. They are exact at 0, and elsewhere have the least relative
+/// error that their degree allows: 1e-7 for this one.
+pub(in crate::backend::cpu) const FINE_SERIES: [f32; 6] =
+    [0.001_326_473_5, 0.009_671_518, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
+/// Its error is 1e-4, which is a fortieth of bf16's rounding.
+pub(in crate::backend::cpu) const COARSE_SERIES: [f32; 4] = [0.055_008_743, 0.242_211_13, 0.693_282_96, 1.0];
+
 /// A [`Packet`] in registers. Only `vectorized!` names an implementation, and only after detecting its instructions.
 ///
 /// Code over a `Vector` uses no closures: they would be compiled without those instructions.
@@ -20,8 +32,8 @@ pub(in crate::backend::cpu) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     const TILE: TileShape;
-    /// Whether [`Vector::dot_pairs`] is one instruction.
-    const HAS_BF16: bool = false;
+    /// Whether another vector's register tiles stand in for this one's; see `Isa::without_bf16`.
+    const BORROWS_TILES: bool = false;
 
     fn splat(value: f32) -> Self;
     fn load(packet: &Packet) -> Self;
@@ -81,11 +93,101 @@ pub(in crate::backend::cpu) trait Vector:
         Self::load(&bytemuck::must_cast(words))
     }
 
-    /// Adds the products of the high halves to `addend`, and then those of the low halves.
+    /// Loads the start of `values`. Zeros make up for what it lacks.
     #[inline(always)]
-    fn dot_pairs(self, pairs: Self, addend: Self) -> Self {
-        let with_high = self.high_halves().mul_add(pairs.high_halves(), addend);
-        self.low_halves().mul_add(pairs.low_halves(), with_high)
+    fn load_start(values: &[f32]) -> Self {
+        match values.first_chunk() {
+            Some(whole) => Self::load(whole),
+            None => Self::load(&padded(values)),
+        }
+    }
+
+    /// Each lane's bits.
+    #[inline(always)]
+    fn bits(self) -> [u32; LANES] {
+        bytemuck::must_cast(self.packet())
+    }
+
+    #[inline(always)]
+    fn from_bits(bits: [u32; LANES]) -> Self {
+        Self::load(&bytemuck::must_cast(bits))
+    }
+
+    /// Where each lane holds two 16-bit integers, adds their products with those of `weights` to the 32-bit `sums`.
+    /// `FUSED` needs `Isa::has_dot_products`.
+    #[inline(always)]
+    fn dot_int16<const FUSED: bool>(self, weights: Self, sums: Self) -> Self {
+        Self::load(&dot::<i16, 2>(self.packet(), weights.packet(), sums.packet()))
+    }
+
+    /// Does the same with four bytes, of which the weights' are in `Isa::weight_bytes`.
+    #[inline(always)]
+    fn dot_int8<const FUSED: bool>(self, weights: Self, sums: Self) -> Self {
+        Self::load(&dot::<i8, 4>(self.packet(), weights.packet(), sums.packet()))
+    }
+
+    /// Converts lanes that hold 32-bit integers to floats.
+    #[inline(always)]
+    fn integers_to_floats(self) -> Self {
+        let bits = self.bits();
+        let mut packet = [0.0; LANES];
+        for lane in 0..LANES {
+            packet[lane] = bits[lane].cast_signed() as f32;
+        }
+        Self::load(&packet)
+    }
+
+    /// The larger of `self`, which is a magnitude, and the magnitude of `other`. A NaN is larger than any number.
+    #[inline(always)]
+    fn max_magnitude(self, other: Self) -> Self {
+        let mut largest = self.bits();
+        let other = other.bits();
+        for lane in 0..LANES {
+            largest[lane] = largest[lane].max(other[lane] & (u32::MAX >> 1));
+        }
+        Self::from_bits(largest)
+    }
+
+    /// Packs the low 16 bits of each lane of `self` and of `high` into one word.
+    #[inline(always)]
+    fn join_low_bits(self, high: Self) -> Self {
+        let mut words = self.bits();
+        let high = high.bits();
+        for lane in 0..LANES {
+            words[lane] = (words[lane] & 0xffff) | (high[lane] << 16);
+        }
+        Self::from_bits(words)
+    }
+
+    /// The low 16 bits of each lane.
+    #[inline(always)]
+    fn low_16_bits(self) -> HalfPacket {
+        let bits = self.bits();
+        let mut halves = [0; LANES];
+        for lane in 0..LANES {
+            halves[lane] = bits[lane] as u16;
+        }
+        halves
+    }
+
+    /// The low byte of each lane.
+    #[inline(always)]
+    fn low_8_bits(self) -> [u8; LANES] {
+        let bits = self.bits();
+        let mut bytes = [0; LANES];
+        for lane in 0..LANES {
+            bytes[lane] = bits[lane] as u8;
+        }
+        bytes
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        let mut packet = self.packet();
+        for value in &mut packet {
+            *value = value.sqrt();
+        }
+        Self::load(&packet)
     }
 
     #[inline(always)]
@@ -136,16 +238,38 @@ pub(in crate::backend::cpu) trait Vector:
         packet[0]
     }
 
+    /// The largest of lanes that are magnitudes, or a NaN if any is one.
+    #[inline(always)]
+    fn largest_magnitude(self) -> f32 {
+        let mut largest = 0;
+        for bits in self.bits() {
+            largest = largest.max(bits);
+        }
+        f32::from_bits(largest)
+    }
+
+    /// For lanes that are at most zero, returns two factors of `exp(self)`, so that the caller can fuse their product
+    /// with a sum. `series` is [`FINE_SERIES`] or [`COARSE_SERIES`].
+    #[inline(always)]
+    fn exp_factors<const TERMS: usize>(self, series: [f32; TERMS]) -> (Self, Self) {
+        let x = Self::splat(-EXP_LIMIT).max(self);
+        let rounded = x.mul_add(Self::splat(LOG2_E), Self::splat(EXPONENT_ROUNDER));
+        let fraction = x.mul_add(Self::splat(LOG2_E), Self::splat(EXPONENT_ROUNDER) - rounded);
+        let mut power = Self::splat(series[0]);
+        for &coefficient in &series[1..] {
+            power = power.mul_add(fraction, Self::splat(coefficient));
+        }
+        (rounded.shift_to_exponent(), power)
+    }
+
     /// Returns `(2ⁿ, q)` such that `exp(self) = 2ⁿ · (1 + q)`.
     #[inline(always)]
     fn exp_parts(self) -> (Self, Self) {
-        // At 1.5·2²³ floats are one apart, so the sum holds n, rounded and biased, in its low bits.
-        const ROUNDER: f32 = 12_582_912.0 + 127.0;
         // Here ln 2 is split so that n times the first part is exact.
         const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
         let x = Self::splat(EXP_LIMIT).min(Self::splat(-EXP_LIMIT).max(self));
-        let rounded = x.mul_add(Self::splat(LOG2_E), Self::splat(ROUNDER));
-        let n = rounded - Self::splat(ROUNDER);
+        let rounded = x.mul_add(Self::splat(LOG2_E), Self::splat(EXPONENT_ROUNDER));
+        let n = rounded - Self::splat(EXPONENT_ROUNDER);
         let r = n.mul_add(Self::splat(-LN_2[0]), x);
         let r = n.mul_add(Self::splat(-LN_2[1]), r);
         // Horner's rule sums the Taylor series of (exp(r) − 1) / r.
@@ -173,6 +297,28 @@ pub(in crate::backend::cpu) trait Vector:
         let grown = power.mul_add(fraction, power - Self::splat(1.0));
         grown / (grown + Self::splat(2.0))
     }
+}
+
+#[cold]
+fn padded(values: &[f32]) -> Packet {
+    let mut packet = [0.0; LANES];
+    packet[..values.len()].copy_from_slice(values);
+    packet
+}
+
+/// Adds the products of the `N` integers in each word of `a` and of `b` to the integer in that word of `sums`.
+#[inline(always)]
+fn dot<T: bytemuck::Pod + Into<i32>, const N: usize>(a: Packet, b: Packet, sums: Packet) -> Packet {
+    let a: &[T] = bytemuck::must_cast_slice(&a);
+    let b: &[T] = bytemuck::must_cast_slice(&b);
+    let mut sums: [i32; LANES] = bytemuck::must_cast(sums);
+    for (lane, sum) in sums.iter_mut().enumerate() {
+        for index in N * lane..N * (lane + 1) {
+            // Only a stretch that is not finite can wrap, and its scale overrules the sum.
+            *sum = sum.wrapping_add(a[index].into() * b[index].into());
+        }
+    }
+    bytemuck::must_cast(sums)
 }
 
 /// Defines a [`Vector`] as an array of registers, from one intrinsic per operation. Items after those replace the
@@ -259,6 +405,19 @@ macro_rules! vector {
             )*
 
             $($item)*
+        }
+    };
+    (@dot $method:ident, $count:literal, $separate:expr, $fused:expr) => {
+        #[inline(always)]
+        fn $method<const FUSED: bool>(self, weights: Self, mut sums: Self) -> Self {
+            for index in 0..$count {
+                let values = self.0[index];
+                let weights = weights.0[index];
+                let sum = sums.0[index];
+                // SAFETY: this type, and the fused form, are only used where their instructions were detected.
+                sums.0[index] = unsafe { if FUSED { $fused(values, weights, sum) } else { $separate(values, weights, sum) } };
+            }
+            sums
         }
     };
     (@binary $method:ident, $count:literal, $intrinsic:expr) => {

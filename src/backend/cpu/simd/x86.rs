@@ -5,9 +5,10 @@ use std::mem::transmute;
 
 use bytemuck::must_cast;
 
-use super::packet::{HalfPacket, Packet};
+use super::packet::{HalfPacket, LANES, Packet};
 use super::tile_shape::TileShape;
 use super::vector::vector;
+use super::x86_integers::{ymm, zmm};
 
 vector!(Avx2([__m256; 2]) {
     tile: TileShape::AVX2,
@@ -24,7 +25,14 @@ vector!(Avx2([__m256; 2]) {
     shift_to_exponent: |x| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x))),
     low_halves: |x| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(x))),
     high_halves: |x| _mm256_castsi256_ps(_mm256_and_si256(_mm256_castps_si256(x), _mm256_set1_epi32(!0xffff))),
+    integers_to_floats: |x| _mm256_cvtepi32_ps(_mm256_castps_si256(x)),
+    sqrt: |x| _mm256_sqrt_ps(x),
 }
+    vector!(@dot dot_int16, 2, ymm::dot_int16, ymm::fused_dot_int16);
+    vector!(@dot dot_int8, 2, ymm::dot_int8, ymm::fused_dot_int8);
+    vector!(@binary max_magnitude, 2, ymm::max_magnitude);
+    vector!(@binary join_low_bits, 2, ymm::join_low_bits);
+
     #[inline(always)]
     fn from_quads(quads: [[f32; 4]; 4]) -> Self {
         let [a, b, c, d]: [__m128; 4] = must_cast(quads);
@@ -68,7 +76,14 @@ macro_rules! avx512 {
             shift_to_exponent: |x| _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x))),
             low_halves: |x| _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(x))),
             high_halves: |x| _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(x), _mm512_set1_epi32(!0xffff))),
+            integers_to_floats: |x| _mm512_cvtepi32_ps(_mm512_castps_si512(x)),
+            sqrt: |x| _mm512_sqrt_ps(x),
         }
+            vector!(@dot dot_int16, 1, zmm::dot_int16, zmm::fused_dot_int16);
+            vector!(@dot dot_int8, 1, zmm::dot_int8, zmm::fused_dot_int8);
+            vector!(@binary max_magnitude, 1, zmm::max_magnitude);
+            vector!(@binary join_low_bits, 1, zmm::join_low_bits);
+
             #[inline(always)]
             fn from_quads(quads: [[f32; 4]; 4]) -> Self {
                 let [a, b, c, d]: [__m128; 4] = must_cast(quads);
@@ -95,6 +110,43 @@ macro_rules! avx512 {
                 Self([unsafe { _mm512_castsi512_ps(_mm512_cvtepu16_epi32(must_cast(halves))) }]).low_halves()
             }
 
+            #[inline(always)]
+            fn load_start(values: &[f32]) -> Self {
+                let mask = (1u32 << values.len().min(LANES)) - 1;
+                // SAFETY: as above, and the mask covers only `values`.
+                Self([unsafe { _mm512_maskz_loadu_ps(mask as u16, values.as_ptr()) }])
+            }
+
+            #[inline(always)]
+            fn low_16_bits(self) -> HalfPacket {
+                // SAFETY: as above.
+                must_cast(unsafe { _mm512_cvtepi32_epi16(must_cast(self.0)) })
+            }
+
+            #[inline(always)]
+            fn low_8_bits(self) -> [u8; LANES] {
+                // SAFETY: as above.
+                must_cast(unsafe { _mm512_cvtepi32_epi8(must_cast(self.0)) })
+            }
+
+            #[inline(always)]
+            fn sum(self) -> f32 {
+                // SAFETY: as above.
+                unsafe { _mm512_reduce_add_ps(self.0[0]) }
+            }
+
+            #[inline(always)]
+            fn largest(self) -> f32 {
+                // SAFETY: as above.
+                unsafe { _mm512_reduce_max_ps(self.0[0]) }
+            }
+
+            #[inline(always)]
+            fn largest_magnitude(self) -> f32 {
+                // SAFETY: as above.
+                f32::from_bits(unsafe { _mm512_reduce_max_epu32(must_cast(self.0)) })
+            }
+
             $($item)*
         );
     };
@@ -102,21 +154,21 @@ macro_rules! avx512 {
 
 avx512!(Avx512);
 
-avx512!(Avx512Bf16
-    const HAS_BF16: bool = true;
-
+impl Avx512 {
+    /// Adds lanes that hold 32-bit integers.
     #[inline(always)]
-    fn dot_pairs(self, pairs: Self, addend: Self) -> Self {
-        // SAFETY: any bits are valid bf16, and this type is only used where its instructions were detected.
-        unsafe {
-            let [a, b] = transmute::<[__m512; 2], [__m512bh; 2]>([self.0[0], pairs.0[0]]);
-            Self([_mm512_dpbf16_ps(addend.0[0], a, b)])
-        }
+    pub fn add_integers(self, other: Avx512) -> Avx512 {
+        // SAFETY: this type is only used where its instructions were detected.
+        Avx512(must_cast(unsafe { _mm512_add_epi32(must_cast(self.0), must_cast(other.0)) }))
     }
+}
+
+avx512!(Avx512Bf16
+    const BORROWS_TILES: bool = true;
 
     #[inline(always)]
     fn narrow(self) -> HalfPacket {
-        // SAFETY: as above.
+        // SAFETY: this type is only used where its instructions were detected.
         unsafe { transmute::<__m256bh, HalfPacket>(_mm512_cvtneps_pbh(self.0[0])) }
     }
 );
