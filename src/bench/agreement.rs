@@ -41,7 +41,7 @@ pub(crate) fn lively_engine(network: Network, options: &Options, round: fn(f32, 
         for field in weights.fields() {
             let (middle, bound) = match field {
                 Field::Matrix if weights.role == Role::Embedding => (0.0, 1.5),
-                Field::Matrix => (0.0, (4.0 / weights.row_len() as f64).sqrt()),
+                Field::Matrix => (0.0, matrix_bound(&weights)),
                 Field::Gain => (1.3, 0.4),
                 Field::Bias => (0.0, 0.5),
             };
@@ -84,11 +84,31 @@ pub(crate) fn unrounded(value: f32, _bound: f32) -> f32 {
     value
 }
 
-/// For [`lively_engine`]: leaves so few bits that a sum of products is exact on every device. No pre-activation of a
-/// first layer can then fall on different sides of ReLU's kink, which would change a term of the gradient outright.
-pub(crate) fn coarse(value: f32, bound: f32) -> f32 {
-    let unit = (bound / 8.0).log2().floor().exp2();
-    (value / unit).round() * unit
+/// A [`lively_engine`] whose first layer's pre-activations stay well clear of ReLU's kink. Otherwise rounding could put
+/// one on the other side, which would change a term of the gradient outright.
+pub(crate) fn engine_clear_of_the_kink(network: Network, options: &Options) -> Result<Engine> {
+    let mut engine = lively_engine(network.clone(), options, coarse)?;
+    for weights in network.weights.iter().filter(|weights| weights.role == Role::Convolution) {
+        // Embeddings are whole numbers, so sums are multiples of the weights' unit. The biases move them between two.
+        let unit = coarse_unit(matrix_bound(weights) as f32);
+        let name = weights.tensor_name(Field::Bias);
+        let mut biases = engine.parameter(&name)?;
+        biases.values.iter_mut().for_each(|bias| *bias = ((*bias / unit).round() + 0.5) * unit);
+        engine.set_parameter(&name, &biases)?;
+    }
+    Ok(engine)
+}
+
+fn coarse(value: f32, bound: f32) -> f32 {
+    (value / coarse_unit(bound)).round() * coarse_unit(bound)
+}
+
+fn coarse_unit(bound: f32) -> f32 {
+    bound.log2().floor().exp2()
+}
+
+fn matrix_bound(weights: &Weights) -> f64 {
+    (4.0 / weights.row_len() as f64).sqrt()
 }
 
 impl Outcome {

@@ -116,6 +116,7 @@ fn bad_input_is_refused_and_leaves_no_run() {
         ("latin.txt --device cuda", &no_gpu),
         ("--lowercase", "--lowercase cannot be used here: it applies to text"),
         ("unvalidated --patience 2", "needs validation text"),
+        ("text --precision int8", "int8 is only for scoring"),
         ("text --lr -1", "learning rate"),
         ("text --lr nan", "learning rate"),
         ("text --dropout 1", "dropout"),

@@ -39,7 +39,8 @@ fn it_holds_only_packed_weights_and_scores_and_learns_as_its_original_does() {
         for (name, _) in original.network().parameters() {
             assert!(loaded.engine().parameter(&name).unwrap() == original.engine().parameter(&name).unwrap(), "{name}");
         }
-        let [expected, actual] = [&mut original, &mut loaded].map(|model| model.engine().step(&batch, &Step::default()));
+        let [expected, actual] =
+            [&mut original, &mut loaded].map(|model| model.engine().step(&batch, &Step::default()));
         assert_eq!(actual.unwrap(), expected.unwrap());
     }
 }

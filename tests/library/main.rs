@@ -2,6 +2,8 @@
 
 mod corpus;
 mod fine_tuning;
+#[cfg(unix)]
+mod frozen;
 mod models;
 mod resuming;
 mod safety;

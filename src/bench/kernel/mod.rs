@@ -9,7 +9,7 @@ mod shape;
 pub use shape::{Amount, Cluster, Kernel};
 
 use super::Timing;
-use super::agreement::{Outcome, coarse, lively_engine, unrounded};
+use super::agreement::{Outcome, engine_clear_of_the_kink, lively_engine, unrounded};
 use crate::backend::profile::{KernelTime, Pass, fuses_blocks};
 use crate::backend::{Engine, Options, Step};
 use crate::data::Batch;
@@ -33,8 +33,12 @@ pub struct Rig {
 impl Rig {
     /// Opens the device, with weights on which a fault would show.
     pub fn new(kernel: Kernel, options: &Options) -> Result<Rig> {
-        let round = if matches!(kernel, Kernel::Conv { gate: Gate::Relu, .. }) { coarse } else { unrounded };
-        Ok(Rig { kernel, options: options.clone(), engine: lively_engine(kernel.network()?, options, round)? })
+        let engine = if matches!(kernel, Kernel::Conv { gate: Gate::Relu, .. }) {
+            engine_clear_of_the_kink(kernel.network()?, options)?
+        } else {
+            lively_engine(kernel.network()?, options, unrounded)?
+        };
+        Ok(Rig { kernel, options: options.clone(), engine })
     }
 
     /// The launches that make up `pass`, and their time together. The forward pass is scoring's.
