@@ -39,6 +39,11 @@ struct Settings {
     float momentum;
     float clip;
     float weight_decay;
+    // These are AdamW's. The first is its rate for a matrix that has a row for each word.
+    float table_lr;
+    float betas[2];
+    float log_betas[2];
+    float epsilon;
 };
 
 // The head or one tail of the softmax.
@@ -323,6 +328,10 @@ struct Slab {
     int pitch;
     // Its gradient is all zero unless its `touched` flag is set.
     int sparse;
+    // Whether it is part of a matrix that has a row for each word.
+    int is_table;
+    // In any other matrix, the factor of Muon's step. It is 0 for what Muon leaves to AdamW.
+    float muon_scale;
 };
 
 struct UpdateArgs {
@@ -331,10 +340,26 @@ struct UpdateArgs {
     float* values;
     float* gradients;
     float* momentum;
+    // AdamW's running means of the squared gradient.
+    float* squares;
     bf16* packed;
     uint32_t* touched;
     // Per slab: its share of the squared gradient norm, and a normalised row's 1 / ‖row‖.
     float2* statistics;
+    // How many updates have been applied. update_clip counts the present one.
+    uint64_t* updates;
     const Settings* settings;
     Report* report;
+};
+
+struct MuonArgs {
+    // One matrix's part of the gradient's array, which holds its direction.
+    float* direction;
+    int rows;
+    int row_length;
+    Matrix iterate;
+    // The first of each pair is a slab's share of the direction's squared norm.
+    const float2* statistics;
+    int slab_count;
+    float smallest_norm;
 };

@@ -1,5 +1,6 @@
-// Clipping, the Nesterov step, weight normalisation and the bf16 copy, in the two passes that clipping allows: one for
-// the gradient's norm, and one for everything else.
+// Clipping, the optimiser's step, weight normalisation and the bf16 copy, in the two passes that clipping allows: one
+// for the gradient's norm, and one for everything else. Between them, Muon turns its matrices' gradients into
+// directions, which other kernels orthogonalise in place.
 //
 // A normalised row is w = g · v / ‖v‖, and the backward pass leaves dw. With n = v / ‖v‖:
 //
@@ -74,50 +75,90 @@ KERNEL(update_clip, TOTAL_THREADS, 1, 0)(const __grid_constant__ UpdateArgs args
     if (threadIdx.x != 0) return;
     args.report->grad_norm = norm;
     args.report->clip_scale = clip > 0 ? fminf(1.f, clip / (norm + 1e-6f)) : 1.f;
-    args.report->applied = isfinite(norm) && isfinite(args.report->loss);
+    const bool applied = isfinite(norm) && isfinite(args.report->loss);
+    args.report->applied = applied;
+    *args.updates += applied;
 }
 
-KERNEL(update_step, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
-    wait_for_previous_kernel();
-    if (!args.report->applied) return;
-    const Slab slab = args.slabs[blockIdx.x];
-    const float lr = args.settings->lr;
-    const float momentum = args.settings->momentum;
-    const float clip = args.report->clip_scale;
-    const float decay = lr * args.settings->weight_decay;
-    auto nesterov = [&](float& value, float& velocity, float gradient) {
-        velocity = momentum * velocity + gradient;
-        value -= decay * value + lr * (gradient + momentum * velocity);
-    };
+// A rule moves one parameter. It may keep a mean of the gradient and, if HAS_SQUARES, one of its square.
+struct Nesterov {
+    static constexpr bool HAS_SQUARES = false;
+    float lr, momentum, decay;
 
-    // The clipped gradient is of_dw · dw + of_v · v.
-    const bool normalized = slab.gain >= 0;
-    const bool read_gradient = has_gradient(args, slab);
-    float of_dw = clip;
-    float of_v = 0;
-    float gain = 1;
-    float gain_velocity = 0;
-    if (normalized) {
+    DEVICE explicit Nesterov(const Settings& settings)
+        : lr(settings.lr), momentum(settings.momentum), decay(settings.lr * settings.weight_decay) {}
+
+    DEVICE float direction(float& velocity, float gradient) const {
+        velocity = momentum * velocity + gradient;
+        return gradient + momentum * velocity;
+    }
+
+    DEVICE void move(float& value, float& velocity, float&, float gradient) const {
+        value -= decay * value + lr * direction(velocity, gradient);
+    }
+};
+
+struct AdamW {
+    static constexpr bool HAS_SQUARES = true;
+    float beta1, beta2, epsilon, decay;
+    // These undo the bias of means that started from zero.
+    float step_size, root_correction;
+
+    DEVICE AdamW(const UpdateArgs& args, bool for_table) {
+        const Settings& settings = *args.settings;
+        const float lr = for_table ? settings.table_lr : settings.lr;
+        const float count = float(*args.updates);
+        beta1 = settings.betas[0];
+        beta2 = settings.betas[1];
+        epsilon = settings.epsilon;
+        decay = lr * settings.weight_decay;
+        step_size = lr / -expm1f(count * settings.log_betas[0]);
+        root_correction = rsqrtf(-expm1f(count * settings.log_betas[1]));
+    }
+
+    DEVICE void move(float& value, float& mean, float& square, float gradient) const {
+        mean = beta1 * mean + (1 - beta1) * gradient;
+        square = beta2 * square + (1 - beta2) * gradient * gradient;
+        value -= decay * value + step_size * __fdividef(mean, sqrtf(square) * root_correction + epsilon);
+    }
+};
+
+// A slab's clipped gradient is of_dw · dw + of_v · v.
+struct Mix {
+    float of_dw, of_v;
+
+    DEVICE Mix(const UpdateArgs& args, const Slab& slab) : of_dw(args.report->clip_scale), of_v(0) {
+        if (slab.gain < 0) return;
         const float inverse = args.statistics[blockIdx.x].y;
-        const float dg = args.gradients[slab.gain];
+        of_dw *= args.values[slab.gain] * inverse;
+        of_v = -of_dw * args.gradients[slab.gain] * inverse;
+    }
+
+    DEVICE float4 gradient(float4 dw, float4 v) const {
+        return {of_dw * dw.x + of_v * v.x, of_dw * dw.y + of_v * v.y, of_dw * dw.z + of_v * v.z,
+                of_dw * dw.w + of_v * v.w};
+    }
+};
+
+// Gives each four values of the slab to `move`, moves a normalised row's gain by `rule`, and writes the bf16 copy.
+template <class Rule, class Move>
+DEVICE void move_and_pack(const UpdateArgs& args, const Slab& slab, const Rule& rule, Move move) {
+    const bool normalized = slab.gain >= 0;
+    float gain = 1;
+    float gain_mean = 0;
+    float gain_square = 0;
+    if (normalized) {
         gain = args.values[slab.gain];
-        gain_velocity = args.momentum[slab.gain];
-        of_dw = clip * gain * inverse;
-        of_v = -of_dw * dg * inverse;
-        nesterov(gain, gain_velocity, clip * dg);
+        gain_mean = args.momentum[slab.gain];
+        if (Rule::HAS_SQUARES) gain_square = args.squares[slab.gain];
+        rule.move(gain, gain_mean, gain_square, args.report->clip_scale * args.gradients[slab.gain]);
     }
 
     float row_squares = 0;
     each_four(slab, [&](int i) {
         float4 v = four(args.values, slab, i);
-        float4 u = four(args.momentum, slab, i);
-        float4 dw = read_gradient ? four(args.gradients, slab, i) : float4{};
-        nesterov(v.x, u.x, of_dw * dw.x + of_v * v.x);
-        nesterov(v.y, u.y, of_dw * dw.y + of_v * v.y);
-        nesterov(v.z, u.z, of_dw * dw.z + of_v * v.z);
-        nesterov(v.w, u.w, of_dw * dw.w + of_v * v.w);
+        move(i, v);
         four(args.values, slab, i) = v;
-        four(args.momentum, slab, i) = u;
         row_squares += dot(v, v);
         if (!normalized && slab.packed >= 0) write_packed(args, slab, i, v, 1.f);
     });
@@ -128,8 +169,79 @@ KERNEL(update_step, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
     each_four(slab, [&](int i) { write_packed(args, slab, i, four(args.values, slab, i), scale); });
     if (threadIdx.x == 0) {
         args.values[slab.gain] = gain;
-        args.momentum[slab.gain] = gain_velocity;
+        args.momentum[slab.gain] = gain_mean;
+        if (Rule::HAS_SQUARES) args.squares[slab.gain] = gain_square;
     }
+}
+
+template <class Rule>
+DEVICE void follow_gradient(const UpdateArgs& args, const Slab& slab, const Rule& rule, const Rule& gain_rule) {
+    const Mix mix(args, slab);
+    const bool read_gradient = has_gradient(args, slab);
+    move_and_pack(args, slab, gain_rule, [&](int i, float4& v) {
+        float4 mean = four(args.momentum, slab, i);
+        float4 square = Rule::HAS_SQUARES ? four(args.squares, slab, i) : float4{};
+        const float4 g = mix.gradient(read_gradient ? four(args.gradients, slab, i) : float4{}, v);
+        rule.move(v.x, mean.x, square.x, g.x);
+        rule.move(v.y, mean.y, square.y, g.y);
+        rule.move(v.z, mean.z, square.z, g.z);
+        rule.move(v.w, mean.w, square.w, g.w);
+        four(args.momentum, slab, i) = mean;
+        if (Rule::HAS_SQUARES) four(args.squares, slab, i) = square;
+    });
+}
+
+KERNEL(update_step, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
+    wait_for_previous_kernel();
+    if (!args.report->applied) return;
+    const Slab slab = args.slabs[blockIdx.x];
+    const Nesterov rule(*args.settings);
+    follow_gradient(args, slab, rule, rule);
+}
+
+KERNEL(update_adamw, THREADS, 3, 0)(const __grid_constant__ UpdateArgs args) {
+    wait_for_previous_kernel();
+    if (!args.report->applied) return;
+    const Slab slab = args.slabs[blockIdx.x];
+    follow_gradient(args, slab, AdamW(args, slab.is_table), AdamW(args, false));
+}
+
+// Replaces the gradient of Muon's matrices with Nesterov's direction, and their statistics with its squared norm.
+KERNEL(update_directions, THREADS, 4, 0)(const __grid_constant__ UpdateArgs args) {
+    wait_for_previous_kernel();
+    const Slab slab = args.slabs[blockIdx.x];
+    if (!args.report->applied || slab.muon_scale == 0) return;
+    const Nesterov rule(*args.settings);
+    const Mix mix(args, slab);
+    float squares = 0;
+    each_four(slab, [&](int i) {
+        float4 u = four(args.momentum, slab, i);
+        const float4 g = mix.gradient(four(args.gradients, slab, i), four(args.values, slab, i));
+        const float4 direction = {rule.direction(u.x, g.x), rule.direction(u.y, g.y), rule.direction(u.z, g.z),
+                                  rule.direction(u.w, g.w)};
+        four(args.momentum, slab, i) = u;
+        four(args.gradients, slab, i) = direction;
+        squares += dot(direction, direction);
+    });
+    squares = block_sum<THREADS>(squares);
+    if (threadIdx.x == 0) args.statistics[blockIdx.x].x = squares;
+}
+
+KERNEL(update_muon, THREADS, 3, 0)(const __grid_constant__ UpdateArgs args) {
+    wait_for_previous_kernel();
+    if (!args.report->applied) return;
+    const Slab slab = args.slabs[blockIdx.x];
+    const AdamW gain_rule(args, false);
+    if (slab.muon_scale == 0) return follow_gradient(args, slab, AdamW(args, slab.is_table), gain_rule);
+
+    const float step_size = args.settings->lr * slab.muon_scale;
+    move_and_pack(args, slab, gain_rule, [&](int i, float4& v) {
+        const float4 direction = four(args.gradients, slab, i);
+        v.x -= gain_rule.decay * v.x + step_size * direction.x;
+        v.y -= gain_rule.decay * v.y + step_size * direction.y;
+        v.z -= gain_rule.decay * v.z + step_size * direction.z;
+        v.w -= gain_rule.decay * v.w + step_size * direction.w;
+    });
 }
 
 // Writes the bf16 copy alone, after the host has written parameters.

@@ -142,6 +142,8 @@ pub enum Conflict {
     Shape(String),
     /// A setting that decides the batches differs, as described.
     Batches(String),
+    /// The optimiser differs, as described.
+    Optimizer(String),
     /// The run started from this other model, or from none.
     Start(Option<PathBuf>),
 }
@@ -195,6 +197,7 @@ impl fmt::Display for Conflict {
             Conflict::Data(part) => write!(f, "the run has other data: the {part} differs"),
             Conflict::Shape(difference) => write!(f, "the run has another shape: {difference}"),
             Conflict::Batches(difference) => write!(f, "the run has other batches: {difference}"),
+            Conflict::Optimizer(difference) => write!(f, "the run has another optimiser: {difference}"),
             Conflict::Start(Some(model)) => write!(f, "the run started from another model, {}", model.display()),
             Conflict::Start(None) => f.write_str("the run started from no model"),
         }

@@ -37,7 +37,7 @@ mod text;
 pub mod train;
 
 pub use backend::tuning::{Build, TuningInfo};
-pub use backend::{Device, DeviceInfo, Engine, Kernels, Options, Precision, Step, StepReport};
+pub use backend::{Device, DeviceInfo, Engine, Kernels, Optimizer, Options, Precision, Step, StepReport};
 pub use error::{Conflict, Error, Occupant, Remedy, Result};
 pub use infer::{
     Evaluation, Generated, Generator, Label, Line, Oov, Sampling, Score, ScoredText, Scoring, State, TextScores,

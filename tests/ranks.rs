@@ -25,7 +25,7 @@ const LSTM: &str = "--lstm 32 --window 8";
 /// In bf16, for a loss near 5 and a gradient's norm.
 const ROUNDING: f64 = 0.01;
 
-const TESTS: [(&str, Needs, fn()); 14] = [
+const TESTS: [(&str, Needs, fn()); 15] = [
     ("accumulated_passes_follow_one_pass", Needs::OneGpu, accumulated_passes_follow_one_pass),
     ("what_cannot_fit_is_refused", Needs::OneGpu, what_cannot_fit_is_refused),
     ("missing_gpus_and_nccl_are_named", Needs::TwoGpus, missing_gpus_and_nccl_are_named),
@@ -34,6 +34,7 @@ const TESTS: [(&str, Needs, fn()); 14] = [
     ("ranks_that_see_one_gpu_get_advice", Needs::OneGpu, ranks_that_see_one_gpu_get_advice),
     ("a_rank_without_tokens_takes_part", Needs::TwoGpus, a_rank_without_tokens_takes_part),
     ("a_tied_embedding_is_summed_once", Needs::TwoGpus, a_tied_embedding_is_summed_once),
+    ("muon_on_two_ranks_follows_one", Needs::TwoGpus, muon_on_two_ranks_follows_one),
     ("lanes_resume_on_any_number_of_gpus", Needs::TwoGpus, lanes_resume_on_any_number_of_gpus),
     ("a_signal_to_one_rank_saves_all", Needs::TwoGpus, a_signal_to_one_rank_saves_all),
     ("a_dead_rank_ends_the_other", Needs::TwoGpus, a_dead_rank_ends_the_other),
@@ -158,6 +159,23 @@ fn accumulated_passes_follow_one_pass() {
         train(&scratch, "parts", &format!("{flags} --device cuda --accumulate {passes}")).succeeded();
         assert_follows_one_rank(&scratch, "parts", &flags);
     }
+}
+
+/// Two runs of two steps also show that the device's count of updates is restored.
+fn muon_on_two_ranks_follows_one() {
+    let scratch = corpus();
+    let run = |out: &str, flags: &str| {
+        let shape = "--embed 32 --layers [P(32,3)] --cutoffs 40 --window 16 --batch-tokens 96 --valid-every 2";
+        let arguments =
+            format!("train text --out {out} {shape} --optimizer muon --warmup 0 --log-every 1 --json {flags}");
+        finish(on_gpus(&scratch, &arguments).spawn().unwrap())
+    };
+    run("alone", "--device cuda --steps 4").succeeded();
+    assert_two_equal_ranks(run("both", "--gpus 2 --steps 4"));
+    assert_close(&curve(&scratch, "both"), &curve(&scratch, "alone"), ROUNDING);
+    run("parts", "--device cuda --steps 2").succeeded();
+    run("parts", "--device cuda --steps 4 --resume").succeeded();
+    runs::assert_same_run(&scratch, ["alone", "parts"]);
 }
 
 fn what_cannot_fit_is_refused() {

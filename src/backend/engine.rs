@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::profile::{KernelSamples, KernelTime, Pass, Selection};
 use super::tuning::{Card, Tuning, TuningInfo};
 use super::{
-    Backend, Carried, DeviceInfo, Dropout, Learn, Options, PendingScores, Precision, Store, StoredWeights, Update,
+    Backend, Carried, DeviceInfo, Dropout, Learn, Optimizer, Options, PendingScores, Precision, Store, StoredWeights,
+    Update,
 };
 use crate::data::{Batch, NO_TARGET};
 use crate::error::{Error, Result, ensure, ensure_setting};
@@ -23,10 +24,16 @@ pub(crate) const MAX_BATCH_ROWS: usize = 1 << 22;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Step {
+    /// How the gradient changes the parameters. A change of optimiser forgets what the last one has gathered.
+    pub optimizer: Optimizer,
     /// The learning rate.
     pub lr: f32,
-    /// Nesterov momentum.
+    /// The momentum of Nesterov's step, and of Muon's.
     pub momentum: f32,
+    /// The rates at which AdamW's means of the gradient and of its square forget.
+    pub betas: [f32; 2],
+    /// AdamW multiplies the learning rate by this for the matrices that have a row for each word.
+    pub table_lr_scale: f32,
     /// The largest gradient norm; 0 is no limit.
     pub clip: f32,
     /// Each step multiplies the parameters by `1 − lr · weight_decay`.
@@ -89,13 +96,25 @@ pub struct Engine {
     version: u64,
     /// The updates submitted so far.
     pub(crate) steps: u64,
+    /// The optimiser whose state the stores hold, once there is any.
+    optimizer: Option<Optimizer>,
     /// For each pass that has not been collected, whether it is its step's last.
     uncollected: VecDeque<bool>,
 }
 
 impl Default for Step {
     fn default() -> Step {
-        Step { lr: 1.0, momentum: 0.99, clip: 0.1, weight_decay: 0.0, dropout: 0.0, seed: 1 }
+        Step {
+            optimizer: Optimizer::Nesterov,
+            lr: 1.0,
+            momentum: 0.99,
+            betas: [0.9, 0.99],
+            table_lr_scale: 1.0,
+            clip: 0.1,
+            weight_decay: 0.0,
+            dropout: 0.0,
+            seed: 1,
+        }
     }
 }
 
@@ -103,6 +122,7 @@ impl Step {
     pub(crate) fn check(&self) -> Result<()> {
         let magnitudes = [
             ("lr", "a learning rate", self.lr),
+            ("table_lr_scale", "a factor", self.table_lr_scale),
             ("clip", "a norm", self.clip),
             ("weight_decay", "a decay", self.weight_decay),
         ];
@@ -110,7 +130,13 @@ impl Step {
             ensure_setting!(value.is_finite() && value >= 0.0, "training", name = value, "{kind} of 0 or more");
         }
         check_share("momentum", self.momentum)?;
+        self.betas.into_iter().try_for_each(|beta| check_share("betas", beta))?;
         check_share("dropout", self.dropout)
+    }
+
+    pub(crate) fn update(&self) -> Update {
+        let Step { optimizer, lr, momentum, betas, table_lr_scale, clip, weight_decay, .. } = *self;
+        Update { optimizer, lr, momentum, betas, table_lr_scale, clip, weight_decay }
     }
 }
 
@@ -136,7 +162,15 @@ impl Engine {
     pub(crate) fn blank(network: Network, options: &Options) -> Result<Engine> {
         let network = Arc::new(network);
         let (backend, info) = super::open(&network, options)?;
-        Ok(Engine { network, backend, info, version: new_version(), steps: 0, uncollected: VecDeque::new() })
+        Ok(Engine {
+            network,
+            backend,
+            info,
+            version: new_version(),
+            steps: 0,
+            optimizer: None,
+            uncollected: VecDeque::new(),
+        })
     }
 
     /// What the engine computes.
@@ -269,7 +303,7 @@ impl Engine {
         self.backend.peak_bytes()
     }
 
-    /// A parameter or its momentum, in its file's layout.
+    /// A parameter or what an optimiser keeps for it, in its file's layout.
     pub(crate) fn read(&mut self, store: Store, name: &str) -> Result<Array> {
         let (id, field) = self.find(name)?;
         let weights = &self.network.weights[id];
@@ -291,6 +325,30 @@ impl Engine {
         } else {
             self.backend.write(store, id, field, values)
         }
+    }
+
+    /// The names and shapes of the parameters for which `optimizer` keeps something in `store`.
+    pub(crate) fn kept_by(&self, optimizer: Optimizer, store: Store) -> Vec<(String, Vec<usize>)> {
+        let mut kept = Vec::new();
+        for (id, weights) in self.network.weights.iter().enumerate() {
+            let fields = weights.fields().filter(|&field| optimizer.keeps(store, &self.network, id, field));
+            kept.extend(fields.map(|field| (weights.tensor_name(field), weights.file_shape(field))));
+        }
+        kept
+    }
+
+    /// Forgets what earlier steps have gathered, and goes on as if `optimizer` had applied this many `updates`.
+    pub(crate) fn start_optimizer(&mut self, optimizer: Optimizer, updates: u64) -> Result<()> {
+        if let Some(earlier) = self.optimizer {
+            for store in [Store::Momentum, Store::Squares] {
+                for (name, shape) in self.kept_by(earlier, store) {
+                    self.write(store, &name, &shape, &vec![0.0; shape.iter().product()])?;
+                }
+            }
+        }
+        self.backend.set_updates(updates)?;
+        self.optimizer = Some(optimizer);
+        Ok(())
     }
 
     /// See [`Backend::freeze`].
@@ -354,6 +412,9 @@ impl Engine {
     ) -> Result<()> {
         assert!(states.is_empty() || states.len() == batch.segments.len());
         let learn = self.learn(batch, step, part)?;
+        if self.optimizer != Some(step.optimizer) {
+            self.start_optimizer(step.optimizer, 0)?;
+        }
         self.version = new_version();
         self.backend.submit(batch, states, &learn)?;
         self.uncollected.push_back(part.is_last);
@@ -409,12 +470,11 @@ impl Engine {
         step.check()?;
         self.check(batch)?;
         ensure!(targets > 0, "a training batch needs at least one target");
-        let Step { lr, momentum, clip, weight_decay, dropout, seed } = *step;
         Ok(Learn {
-            dropout: Dropout::new(dropout, seed, self.steps),
+            dropout: Dropout::new(step.dropout, step.seed, self.steps),
             loss_scale: 1.0 / targets as f32,
             accumulate: !is_first,
-            update: is_last.then_some(Update { lr, momentum, clip, weight_decay }),
+            update: is_last.then_some(step.update()),
         })
     }
 

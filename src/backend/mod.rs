@@ -5,6 +5,7 @@ pub(crate) mod cuda;
 mod dropout;
 mod engine;
 pub(crate) mod flops;
+pub(crate) mod optimizer;
 mod options;
 mod pending;
 pub(crate) mod profile;
@@ -18,6 +19,7 @@ pub use cpu::{Peak, peak as cpu_peak};
 pub(crate) use dropout::Dropout;
 pub use engine::{Engine, Step, StepReport};
 pub(crate) use engine::{MAX_BATCH_ROWS, Part};
+pub use optimizer::Optimizer;
 pub use options::{Device, Kernels, Options, Precision};
 pub(crate) use pending::{PendingScores, are_finite};
 use profile::{KernelSamples, KernelTime, Selection};
@@ -35,13 +37,15 @@ use crate::tensor::{Field, transpose};
 /// last row of the softmax's input. It is immutable, and only the backend that made it can read it.
 pub(crate) type Carried = Arc<dyn Any + Send + Sync>;
 
-/// The three arrays of a parameter store.
+/// The arrays of a parameter store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Store {
     Values,
     /// For a normalised matrix, the gradient of `gain · row / ‖row‖`; its gains have none until the update.
     Gradients,
     Momentum,
+    /// AdamW's running mean of the squared gradient.
+    Squares,
 }
 
 /// A model's file, whose tensors can be read where they lie.
@@ -64,19 +68,23 @@ pub(crate) struct Learn {
     pub update: Option<Update>,
 }
 
-/// With `g` the gradient times `min(1, clip / (‖g‖ + 1e-6))`:
+/// The settings of [`Step`] that change the parameters. With `g` the gradient times `min(1, clip / (‖g‖ + 1e-6))`,
+/// Nesterov's step is:
 ///
 /// ```text
 /// u ← momentum·u + g
 /// p ← p·(1 − lr·weight_decay) − lr·(g + momentum·u)
 /// ```
 ///
-/// That is fairseq's Nesterov step, with `u` kept in units of the gradient so that a change of `lr` rescales nothing.
-/// If `‖g‖` or the loss is not finite, nothing changes.
+/// That is fairseq's, with `u` kept in units of the gradient so that a change of `lr` rescales nothing. Muon
+/// orthogonalises the same direction. If `‖g‖` or the loss is not finite, nothing changes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Update {
+    pub optimizer: Optimizer,
     pub lr: f32,
     pub momentum: f32,
+    pub betas: [f32; 2],
+    pub table_lr_scale: f32,
     /// 0 is off.
     pub clip: f32,
     pub weight_decay: f32,
@@ -116,7 +124,7 @@ pub struct DeviceInfo {
 pub(crate) trait Backend: Send {
     fn info(&self) -> DeviceInfo;
 
-    /// Values in row order. Gradients and momentum take memory only once they are used, and start at zero.
+    /// Values in row order. The other stores take memory only once they are used, and start at zero.
     fn read(&mut self, store: Store, weights: WeightsId, field: Field) -> Result<Vec<f32>>;
 
     /// Never for [`Store::Gradients`]. Packed copies follow before the next batch.
@@ -131,6 +139,9 @@ pub(crate) trait Backend: Send {
     fn freeze(&mut self, _stored: &Arc<dyn StoredWeights>) -> bool {
         false
     }
+
+    /// Sets how many updates have been applied, which AdamW corrects its means by.
+    fn set_updates(&mut self, updates: u64) -> Result<()>;
 
     /// Starts on the log-probability of each target, in row order, and may return before it has them. A batch without
     /// targets skips the softmax.

@@ -2,7 +2,7 @@
 
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
-use super::{Choice, Learn, Options, choose, cpu, cuda};
+use super::{Choice, Learn, Optimizer, Options, choose, cpu, cuda};
 use crate::data::Batch;
 use crate::error::Result;
 use crate::tape::Network;
@@ -30,11 +30,11 @@ impl Room {
         matches!(self.place, Place::Gpu(_))
     }
 
-    /// Returns the memory for the parameters, with their gradients, momentum and packed copies.
-    pub fn parameter_bytes(&self, network: &Network) -> usize {
+    /// Returns the memory for the parameters, with their gradients, their packed copies and what `optimizer` keeps.
+    pub fn parameter_bytes(&self, network: &Network, optimizer: Optimizer) -> usize {
         match self.place {
-            Place::Gpu(_) => cuda::parameter_bytes(network),
-            Place::Cpu(cpu) => cpu.parameter_bytes(network),
+            Place::Gpu(_) => cuda::parameter_bytes(network, optimizer),
+            Place::Cpu(cpu) => cpu.parameter_bytes(network, optimizer),
         }
     }
 

@@ -6,8 +6,9 @@ use serde_json::{Map, Value};
 use super::Timing;
 
 /// The keys that say what a record measured. All others are results, or describe the build and the machine.
-const CASE_KEYS: [&str; 19] = [
+const CASE_KEYS: [&str; 20] = [
     "bench",
+    "optimizer",
     "case",
     "batch",
     "length",

@@ -4,9 +4,9 @@ use std::hint::black_box;
 
 use serde::{Deserialize, Serialize};
 
+use super::throughput::Workload;
 use super::{Budget, Size, Timing, Tokens};
 use crate::backend::Options;
-use crate::backend::tuning::Task;
 use crate::data::{Dataset, Vocabulary};
 use crate::error::Result;
 use crate::model::{Config, Model};
@@ -71,7 +71,7 @@ impl Case {
     /// Times this case at `size`.
     pub fn measure(self, model: &mut Model, size: Size, budget: Budget) -> Result<Timing> {
         if self != Case::Token {
-            return Ok(Task::Score.measure(model.engine(), size, budget)?.timing);
+            return Ok(Workload::Scoring.measure(model.engine(), size, budget)?.timing);
         }
         let mut tokens = Tokens::new(model.vocabulary().len());
         let mut state = model.start()?;

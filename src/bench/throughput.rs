@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use super::{Budget, Size, Timing, Tokens};
 use crate::backend::profile::KernelTime;
-use crate::backend::tuning::Task;
-use crate::backend::{Engine, Options, Part, Step, are_finite, flops};
+use crate::backend::{Engine, Optimizer, Options, Part, Step, are_finite, flops};
 use crate::data::Batch;
 use crate::error::{Error, Result};
 use crate::tape::Network;
+use crate::train::Recipe;
 
 const DROPOUT: f32 = 0.2;
 /// A pipeline goes round this many batches, which are made before the clock starts.
@@ -30,11 +30,28 @@ pub fn random_engine(network: Network, options: &Options) -> Result<Engine> {
     Ok(engine)
 }
 
-impl Task {
+/// What is done with each batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Workload {
+    /// It is scored.
+    Scoring,
+    /// It is a step of this optimiser, with dropout.
+    Training(Optimizer),
+}
+
+impl Workload {
+    /// The optimiser, if the workload trains.
+    pub fn optimizer(self) -> Option<Optimizer> {
+        match self {
+            Workload::Scoring => None,
+            Workload::Training(optimizer) => Some(optimizer),
+        }
+    }
+
     /// Times batches of fresh tokens, waiting for each.
     pub fn measure(self, engine: &mut Engine, size: Size, budget: Budget) -> Result<Throughput> {
         let network = engine.network().clone();
-        let count = if self == Task::Train { flops::training } else { flops::forward };
+        let count = if self.optimizer().is_some() { flops::training } else { flops::forward };
         let mut tokens = Tokens::new(network.vocab_size);
         let mut flops = Vec::new();
         let mut logprobs = Vec::new();
@@ -99,7 +116,8 @@ impl Task {
     }
 
     fn step(self) -> Option<Step> {
-        (self == Task::Train).then(|| Step { dropout: DROPOUT, weight_decay: 5e-6, ..Step::default() })
+        let recipe = Recipe { dropout: DROPOUT, ..Recipe::default() }.with_optimizer(self.optimizer()?);
+        Some(recipe.step(recipe.lr))
     }
 }
 

@@ -39,6 +39,9 @@ fn advice(error: &Error) -> Option<String> {
         Error::Occupied { .. } => "choose another --out".into(),
         Error::CannotResume { conflict: Conflict::NoData, .. } => "give the same DATA again".into(),
         Error::CannotResume { conflict: Conflict::Start(_), .. } => "leave out --init, or choose another --out".into(),
+        Error::CannotResume { conflict: Conflict::Optimizer(_), .. } => {
+            "leave out --optimizer, or start a new run from it with --init".into()
+        }
         Error::Diverged { saved_step: None, .. } => "try a lower --lr, or a --clip that is small but not 0".into(),
         Error::Diverged { saved_step: Some(step), .. } => {
             format!(

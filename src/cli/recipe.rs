@@ -1,5 +1,6 @@
 //! The flags that say how to train.
 
+use gcnn::Optimizer;
 use gcnn::data::Mode;
 use gcnn::train::{Recipe, RecipeChanges, Schedule};
 
@@ -29,18 +30,30 @@ pub(super) struct RecipeArgs {
     /// Divide each update's batch into N passes on each device, to fit its memory
     #[arg(long, value_name = "N")]
     accumulate: Option<usize>,
+    /// How a gradient changes the parameters; another than the preset's brings its own rate, momentum, clip and decay
+    #[arg(long, value_enum)]
+    optimizer: Option<Optimizer>,
     /// The learning rate
     #[arg(long, value_name = "RATE")]
     lr: Option<f32>,
     /// How the learning rate falls
     #[arg(long, value_enum)]
     schedule: Option<Schedule>,
+    /// The share of the run before the linear schedule starts to fall
+    #[arg(long, value_name = "SHARE")]
+    hold: Option<f32>,
     /// Raise the learning rate from zero over the first N steps
     #[arg(long, value_name = "N")]
     warmup: Option<u64>,
-    /// Nesterov momentum
+    /// The momentum of nesterov and of muon
     #[arg(long, value_name = "M")]
     momentum: Option<f32>,
+    /// How fast AdamW's means of the gradient and of its square forget, in adamw and muon
+    #[arg(long, value_name = "B1,B2", value_parser = betas)]
+    betas: Option<[f32; 2]>,
+    /// Multiplies the learning rate of the embedding and the softmax's word vectors, in adamw and muon
+    #[arg(long, value_name = "X")]
+    table_lr_scale: Option<f32>,
     /// The largest gradient norm; 0 is off
     #[arg(long, value_name = "NORM")]
     clip: Option<f32>,
@@ -64,6 +77,11 @@ pub(super) struct RecipeArgs {
     save_every: Option<u64>,
 }
 
+fn betas(text: &str) -> Result<[f32; 2], &'static str> {
+    let numbers: Option<Vec<f32>> = text.split(',').map(|beta| beta.trim().parse().ok()).collect();
+    numbers.and_then(|numbers| numbers.try_into().ok()).ok_or("the betas are two numbers with a comma between them")
+}
+
 impl RecipeArgs {
     pub fn changes(&self) -> RecipeChanges {
         let mut changes = RecipeChanges::default();
@@ -74,10 +92,14 @@ impl RecipeArgs {
         changes.epochs = self.epochs;
         changes.steps = self.steps;
         changes.patience = self.patience;
+        changes.optimizer = self.optimizer;
         changes.lr = self.lr;
         changes.schedule = self.schedule;
+        changes.hold = self.hold;
         changes.warmup = self.warmup;
         changes.momentum = self.momentum;
+        changes.betas = self.betas;
+        changes.table_lr_scale = self.table_lr_scale;
         changes.clip = self.clip;
         changes.weight_decay = self.weight_decay;
         changes.dropout = self.dropout;
@@ -91,11 +113,19 @@ impl RecipeArgs {
 
 /// The batches, the optimiser and the stopping rule, on a line each.
 pub(super) fn describe(recipe: &Recipe) -> String {
-    let Recipe { mode, window, lr, momentum, clip, weight_decay, dropout, .. } = recipe;
+    let Recipe { mode, window, optimizer, lr, clip, weight_decay, dropout, .. } = recipe;
     let window = (*window).min(recipe.batch_tokens);
     let window = if *mode == Mode::Stream { format!(", windows of {window}") } else { String::new() };
     let passes = if recipe.accumulate > 1 { format!(" in {} passes", recipe.accumulate) } else { String::new() };
     let schedule = format!("{:?}", recipe.schedule).to_lowercase();
+    let mut rates = format!("lr {lr} ({schedule})");
+    if optimizer.uses_momentum() {
+        rates += &format!(", momentum {}", recipe.momentum);
+    }
+    if optimizer.uses_adamw() {
+        let [first, second] = recipe.betas;
+        rates += &format!(", betas {first} and {second}, tables at {}× the rate", recipe.table_lr_scale);
+    }
     let limits = [
         recipe.epochs.map(|epoch| format!("after epoch {epoch}")),
         recipe.steps.map(|step| format!("after step {}", grouped(step))),
@@ -103,7 +133,7 @@ pub(super) fn describe(recipe: &Recipe) -> String {
     ];
     format!(
         "batch: {} tokens{passes}, {mode} mode{window}\n\
-         update: lr {lr} ({schedule}), momentum {momentum}, clip {clip}, decay {weight_decay}, dropout {dropout}\n\
+         update: {optimizer}, {rates}, clip {clip}, decay {weight_decay}, dropout {dropout}\n\
          stop: {}",
         grouped(recipe.batch_tokens),
         limits.into_iter().flatten().collect::<Vec<_>>().join(", or "),

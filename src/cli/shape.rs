@@ -17,7 +17,8 @@ pub(super) struct ShapeArgs {
     /// The width of the word embedding
     #[arg(long, value_name = "N")]
     embed: Option<usize>,
-    /// Convolutions as (width, taps[, back]), in fairseq's notation: '[(850,6)]*3+[(850,1)]'
+    /// Convolutions as (width, taps[, back]), in fairseq's notation, and projected blocks as P(width, taps[, inner]):
+    /// '[(850,6)]*3+[(850,1)]'
     #[arg(long, value_name = "LIST")]
     layers: Option<Layers>,
     /// LSTM layers in place of convolutions

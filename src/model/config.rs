@@ -26,7 +26,8 @@ pub struct Config {
     pub cutoffs: Vec<usize>,
     /// The unit of each convolution. An LSTM ignores it.
     pub gate: Gate,
-    /// Whether convolutions and linear maps are weight-normalised. An LSTM and an adaptive softmax never are.
+    /// Whether convolutions and linear maps are weight-normalised. An LSTM, a projected block and an adaptive
+    /// softmax never are.
     pub weight_norm: bool,
     /// Whether the softmax takes its word vectors from the embedding. It must then be a full one.
     #[serde(default)]
@@ -55,7 +56,7 @@ impl Config {
         let embedded = tape.embed("decoder.embed_tokens", self.embed)?;
         let words = tape.dropout(embedded)?;
         let hidden = match &self.layers {
-            Layers::Gcnn(layers) => gcnn::record(&mut tape, words, layers, self.gate)?,
+            Layers::Gcnn(layers) => gcnn::record(&mut tape, words, layers, self)?,
             Layers::Lstm(widths) => lstm::record(&mut tape, words, widths)?,
         };
         output::record(tape, embedded, hidden, self)

@@ -2,21 +2,29 @@
 
 pub(super) const MAX_LAYERS: usize = 512;
 
-/// One gated convolution.
+/// One gated convolution, alone or in a projected block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Layer {
-    /// The number of output channels, after the gate.
+    /// The number of output channels.
     pub width: usize,
     /// How many positions it reads, the current one included.
     pub taps: usize,
     /// How many layers, this one included, the residual block that ends here has. It is 0 if none ends here.
     pub back: usize,
+    /// In a projected block, the number of channels after the gate, which a linear map takes to `width`.
+    pub inner: Option<usize>,
 }
 
 impl Layer {
     /// The layer that fairseq writes as `(width, taps, back)`.
     pub fn new(width: usize, taps: usize, back: usize) -> Layer {
-        Layer { width, taps, back }
+        Layer { width, taps, back, inner: None }
+    }
+
+    /// The projected block `P(width, taps, inner)`: a gated convolution, then a linear map that starts at zero, added to
+    /// the block's input.
+    pub fn projected(width: usize, taps: usize, inner: usize) -> Layer {
+        Layer { width, taps, back: 1, inner: Some(inner) }
     }
 }

@@ -12,7 +12,8 @@ use crate::tape::{MAX_TAPS, MAX_WIDTH};
 
 /// What lies between a model's embedding and its softmax.
 ///
-/// A GCNN's layers parse from fairseq's notation, a Python list of `(width, taps)` or `(width, taps, back)`:
+/// A GCNN's layers parse from fairseq's notation, a Python list of `(width, taps)` or `(width, taps, back)`. A
+/// projected block is `P(width, taps)` or `P(width, taps, inner)`.
 ///
 /// ```
 /// let layers: gcnn::Layers = "[(512, 5)] + 2 * [(128, 1, 0), (128, 5, 0), (512, 1, 3)]".parse()?;
@@ -49,12 +50,22 @@ impl Layers {
             ensure!((1..=MAX_WIDTH).contains(&width), "layer {number}: a width is 1 to {MAX_WIDTH}, not {width}");
         }
         if let Layers::Gcnn(layers) = self {
-            for (number, &Layer { taps, back, .. }) in (1..).zip(layers) {
+            for (number, &Layer { taps, back, inner, .. }) in (1..).zip(layers) {
                 ensure!(
                     (1..=MAX_TAPS).contains(&taps),
                     "layer {number}: a layer is (width, taps), with 1 to {MAX_TAPS} taps, not {taps}"
                 );
                 ensure!(back <= number, "layer {number}: its skip starts {back} layers back, before the first layer");
+                if let Some(inner) = inner {
+                    ensure!(
+                        (1..=MAX_WIDTH).contains(&inner),
+                        "layer {number}: a width is 1 to {MAX_WIDTH}, not {inner}"
+                    );
+                    ensure!(
+                        back == 1,
+                        "layer {number}: a projected block has its own skip, so its back is 1, not {back}"
+                    );
+                }
             }
         }
         Ok(())

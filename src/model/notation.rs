@@ -1,9 +1,10 @@
-//! fairseq's notation for a list of layers. fairseq hands it to Python's `eval`; this is the part of Python it uses:
+//! fairseq's notation for a list of layers. fairseq hands it to Python's `eval`; this is the part of Python it uses,
+//! with `P` for a projected block:
 //!
 //! ```text
 //! sum     = product {"+" product}
 //! product = atom {"*" atom}
-//! atom    = number | "(" sum ")" | "(" items ")" | "[" items "]"
+//! atom    = number | "(" sum ")" | "(" items ")" | "[" items "]" | "P" "(" items ")"
 //! items   = [sum {"," sum} [","]]
 //! ```
 
@@ -11,6 +12,7 @@ use super::layer::{Layer, MAX_LAYERS};
 use crate::error::{Error, Result};
 
 const MAX_NESTING: usize = 16;
+const PROJECTED_FORMS: &str = "a projected block is P(width, taps) or P(width, taps, inner)";
 
 enum Value {
     Number(usize),
@@ -52,8 +54,13 @@ pub(super) fn write(mut layers: &[Layer]) -> String {
     terms.join("+")
 }
 
-fn write_layer(&Layer { width, taps, back }: &Layer) -> String {
-    if back == 1 { format!("({width},{taps})") } else { format!("({width},{taps},{back})") }
+fn write_layer(&Layer { width, taps, back, inner }: &Layer) -> String {
+    match inner {
+        Some(inner) if inner == width => format!("P({width},{taps})"),
+        Some(inner) => format!("P({width},{taps},{inner})"),
+        None if back == 1 => format!("({width},{taps})"),
+        None => format!("({width},{taps},{back})"),
+    }
 }
 
 impl Parser<'_> {
@@ -84,8 +91,11 @@ impl Parser<'_> {
     }
 
     fn atom(&mut self, depth: usize) -> Result<Value> {
+        let is_projected = self.take('P');
         let close = if self.take('(') {
             ')'
+        } else if is_projected {
+            return Err(self.error(PROJECTED_FORMS));
         } else if self.take('[') {
             ']'
         } else {
@@ -99,7 +109,7 @@ impl Parser<'_> {
         while !self.take(close) {
             let item = self.sum(depth + 1)?;
             // As in Python, one item in round brackets without a comma is just that item.
-            if close == ')' && numbers.is_empty() && layers.is_empty() && self.take(close) {
+            if close == ')' && !is_projected && numbers.is_empty() && layers.is_empty() && self.take(close) {
                 return Ok(item);
             }
             match item {
@@ -112,6 +122,9 @@ impl Parser<'_> {
             }
         }
         match (&numbers[..], layers.is_empty()) {
+            (&[width, taps], true) if is_projected => Ok(Value::Layer(Layer::projected(width, taps, width))),
+            (&[width, taps, inner], true) if is_projected => Ok(Value::Layer(Layer::projected(width, taps, inner))),
+            _ if is_projected => Err(self.error(PROJECTED_FORMS)),
             ([], _) => self.list(&layers, 1),
             (&[width, taps], true) => Ok(Value::Layer(Layer::new(width, taps, 1))),
             (&[width, taps, back], true) => Ok(Value::Layer(Layer::new(width, taps, back))),
@@ -195,6 +208,9 @@ mod tests {
             ("[(8,4)]*512+[(8,4)]", "at most 512 layers"),
             (&"(".repeat(100_000), "at most 16 deep"),
             ("[]", "1 to 512 layers, not 0"),
+            ("[P(8)]", "P(width, taps)"),
+            ("[P[8,4]]", "P(width, taps)"),
+            ("[P(8,4,0)]", "layer 1: a width"),
             ("[(0,4)]", "layer 1: a width"),
             ("[(4,850)]", "taps, not 850"),
             ("[(8,4),(8,4,3)]", "layer 2: its skip"),
@@ -217,13 +233,13 @@ mod tests {
 
     #[test]
     fn writes_repeats_of_whole_blocks() {
-        let text = "[(8,1)]+[(4,1,0),(4,5,0),(8,1,3)]*3+[(9,1,0),(9,1,0),(16,1,3)]+[(16,2)]*4";
+        let text = "[(8,1)]+[(4,1,0),(4,5,0),(8,1,3)]*3+[(9,1,0),(9,1,0),(16,1,3)]+[(16,2)]*4+[P(16,3)]*2+[P(16,3,9)]";
         assert_eq!(write(&parse(text).unwrap()), text);
     }
 
     #[test]
     fn survives_any_string_of_its_symbols() {
-        let symbols = ["[", "]", "(", ")", ",", "*", "+", "3", "0", " ", "é", "(3,3)", "[(3,3)]", "99999999999"];
+        let symbols = ["[", "]", "(", ")", ",", "*", "+", "3", "0", "P", "é", "(3,3)", "[(3,3)]", "99999999999"];
         let mut rng = Rng::new(2);
         let texts = (0..20_000).map(|_| (0..rng.below(9)).map(|_| symbols[rng.below(14) as usize]).collect::<String>());
         let lengths: Vec<usize> = texts.filter_map(|text| Some(parse(&text).ok()?.len())).collect();

@@ -209,6 +209,16 @@ mod tests {
     }
 
     #[test]
+    fn a_projected_block_is_two_products_and_nothing_else() {
+        let config = Config { layers: "[P(64,4,48)]*3".parse().unwrap(), ..Config::preset("tiny").unwrap() };
+        let program = Program::new(&config.network(100).unwrap(), Goal::Learn { dropout: true });
+        let count = |is_kind: fn(&&FusedOp) -> bool| program.fused_ops.iter().filter(is_kind).count();
+        // The maps before and after the blocks are two more.
+        assert_eq!(count(|fused| matches!(fused, FusedOp::Conv { .. })), 2 * 3 + 2);
+        assert_eq!(count(|fused| matches!(fused, FusedOp::Pointwise { .. } | FusedOp::PointwiseBackward { .. })), 0);
+    }
+
+    #[test]
     fn a_projection_runs_before_its_bottleneck() {
         let network = Config::preset("gcnn-8b").unwrap().network(300_000).unwrap();
         let program = Program::new(&network, Goal::Score);

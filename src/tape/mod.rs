@@ -98,6 +98,16 @@ impl Tape {
         self.record(Op::Conv { input: x.op, weights, gate: Gate::Linear }, width)
     }
 
+    /// A linear map that starts at zero, so that a residual block which ends with it starts as the identity. It is never
+    /// weight-normalised, since a row of zeros has no direction.
+    pub fn linear_from_zero(&mut self, name: &str, x: Tensor, width: usize) -> Result<Tensor> {
+        check_width(name, width)?;
+        let input = self.own(x)?;
+        let zeros = plain_matrix(name, Role::Linear, width, x.width, Init::Uniform { bound: 0.0 });
+        let weights = self.add_weights(Weights { biased: true, ..zeros })?;
+        self.record(Op::Conv { input, weights, gate: Gate::Linear }, width)
+    }
+
     /// `(x + skip) · scale`.
     pub fn residual(&mut self, x: Tensor, skip: Tensor, scale: f32) -> Result<Tensor> {
         ensure!(x.width == skip.width, "residual: cannot add {} channels to {}", skip.width, x.width);

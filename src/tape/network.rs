@@ -126,6 +126,12 @@ impl Network {
         parameters
     }
 
+    /// Whether the matrix of `weights` has a row for each word, as an embedding and a softmax's clusters do.
+    pub(crate) fn is_table(&self, weights: WeightsId) -> bool {
+        let is_cluster = weights == self.softmax.head || self.softmax.tails.iter().any(|tail| tail.words == weights);
+        is_cluster || !self.weights[weights].role.is_multiplied()
+    }
+
     /// How many tokens a prediction can depend on. It is `None` for a recurrent network, which has no limit.
     pub fn context(&self) -> Option<usize> {
         let mut reach: Vec<usize> = Vec::new();

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::folder::RecipeFile;
 use super::recipe::Recipe;
+use crate::backend::Optimizer;
 use crate::error::Result;
 use crate::model::{Config, Description, Layers};
 
@@ -68,7 +69,12 @@ fn shorten_for_a_cpu(recipe: &mut Recipe, training_tokens: u64) {
 
 /// Returns the recipe that the model in `folder` was trained with, at a rate for fine-tuning. What counts steps of the
 /// old corpus is left out. A model that is not a run gets the recipe of its kind, in its own mode.
-pub(super) fn for_fine_tuning(folder: &Path, model: &Description, validates: bool) -> Result<Recipe> {
+pub(super) fn for_fine_tuning(
+    folder: &Path,
+    model: &Description,
+    optimizer: Option<Optimizer>,
+    validates: bool,
+) -> Result<Recipe> {
     let usual = match model.config.layers {
         Layers::Gcnn(_) => Recipe::for_preset("small")?,
         Layers::Lstm(_) => Recipe::for_preset("lstm-small")?,
@@ -77,9 +83,12 @@ pub(super) fn for_fine_tuning(folder: &Path, model: &Description, validates: boo
     let origin = file.as_ref().and_then(|file| file.origin.as_ref());
     let was_fine_tuned = origin.is_some_and(|origin| origin.init.is_some());
     let own = file.map_or_else(|| usual.clone(), |file| file.recipe);
+    let optimizer = optimizer.unwrap_or(own.optimizer);
+    let rate_is_low = was_fine_tuned && optimizer == own.optimizer;
+    let own = own.with_optimizer(optimizer);
     Ok(Recipe {
         mode: model.mode,
-        lr: if was_fine_tuned { own.lr } else { FINE_TUNING_SHARE * own.lr },
+        lr: if rate_is_low { own.lr } else { FINE_TUNING_SHARE * own.lr },
         // Without validation nothing would end a long run before it has learnt the new text by heart.
         epochs: if validates { own.epochs.or(usual.epochs) } else { usual.epochs },
         steps: None,

@@ -18,7 +18,8 @@ const RECORD_NOTE: &str = "gcnn_checkpoint";
 /// The tuning table that the run follows, with its hash. It has a version of its own.
 const TUNING_NOTE: &str = "gcnn_tuning";
 /// What tensors' names start with.
-const STORES: [(&str, Store); 2] = [("weights.", Store::Values), ("momentum.", Store::Momentum)];
+const STORES: [(&str, Store); 3] =
+    [("weights.", Store::Values), ("momentum.", Store::Momentum), ("squares.", Store::Squares)];
 const LANE: &str = "lane.";
 
 #[derive(Serialize, Deserialize)]
@@ -44,8 +45,8 @@ impl Checkpoint {
     /// Replaces the checkpoint at `path`. `lanes` are exported states.
     pub fn save(path: &Path, record: &RunRecord, engine: &mut Engine, lanes: Vec<Vec<u8>>) -> Result<()> {
         let mut tensors = Vec::new();
-        for (prefix, _) in STORES {
-            let parameters = engine.network().parameters().into_iter();
+        for (prefix, store) in STORES {
+            let parameters = engine.kept_by(record.recipe.optimizer, store).into_iter();
             tensors.extend(parameters.map(|(name, shape)| (format!("{prefix}{name}"), shape)));
         }
         tensors.extend(lanes.iter().enumerate().map(|(index, lane)| (format!("{LANE}{index}"), vec![lane.len()])));
@@ -95,10 +96,12 @@ impl Checkpoint {
         }
     }
 
-    /// Puts weights and momentum on the device. Returns the lanes' states, unless another kind of device made them.
+    /// Puts the weights and the optimiser's state on the device. Returns the lanes' states, unless another kind of device made them.
     pub fn restore(&self, engine: &mut Engine) -> Result<Vec<Option<Carried>>> {
+        let RunRecord { recipe, position, .. } = self.record();
+        engine.start_optimizer(recipe.optimizer, position.step.saturating_sub(position.skipped))?;
         for (prefix, store) in STORES {
-            for (name, shape) in engine.network().parameters() {
+            for (name, shape) in engine.kept_by(recipe.optimizer, store) {
                 let values = self.file.values(&format!("{prefix}{name}"))?;
                 engine.write(store, &name, &shape, &values).map_err(|problem| Error::file(&self.path, problem))?;
             }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::schedule::Schedule;
-use crate::backend::{MAX_BATCH_ROWS, Step};
+use crate::backend::{MAX_BATCH_ROWS, Optimizer, Step};
 use crate::data::{Mode, Order};
 use crate::error::{Result, ensure_setting};
 use crate::model::Preset;
@@ -42,14 +42,26 @@ pub struct Recipe {
     pub steps: Option<u64>,
     /// The most validations in a row that do not improve on the best.
     pub patience: Option<u64>,
+    /// How a gradient changes the parameters. [`Recipe::with_optimizer`] also sets the rates that suit it.
+    #[serde(default)]
+    pub optimizer: Optimizer,
     /// The learning rate, before the schedule and the warm-up scale it.
     pub lr: f32,
     /// How the learning rate falls.
     pub schedule: Schedule,
+    /// The share of the run before the linear schedule starts to fall.
+    #[serde(default = "usual_hold")]
+    pub hold: f32,
     /// The steps over which the learning rate first rises from zero.
     pub warmup: u64,
-    /// Nesterov momentum.
+    /// The momentum of Nesterov's step, and of Muon's.
     pub momentum: f32,
+    /// The rates at which AdamW's means of the gradient and of its square forget.
+    #[serde(default = "usual_betas")]
+    pub betas: [f32; 2],
+    /// AdamW multiplies the learning rate by this for the matrices that have a row for each word.
+    #[serde(default = "usual_table_lr_scale")]
+    pub table_lr_scale: f32,
     /// The largest gradient norm; 0 is no limit.
     pub clip: f32,
     /// Each step multiplies the parameters by `1 − lr · weight_decay`.
@@ -70,6 +82,18 @@ fn one() -> usize {
     1
 }
 
+fn usual_hold() -> f32 {
+    0.4
+}
+
+fn usual_betas() -> [f32; 2] {
+    Step::default().betas
+}
+
+fn usual_table_lr_scale() -> f32 {
+    Step::default().table_lr_scale
+}
+
 /// The recipe of the preset `small`.
 impl Default for Recipe {
     fn default() -> Recipe {
@@ -81,10 +105,14 @@ impl Default for Recipe {
             epochs: Some(5),
             steps: None,
             patience: None,
+            optimizer: Optimizer::Nesterov,
             lr: 1.0,
             schedule: Schedule::Plateau,
+            hold: usual_hold(),
             warmup: 0,
             momentum: 0.99,
+            betas: usual_betas(),
+            table_lr_scale: usual_table_lr_scale(),
             clip: 0.1,
             weight_decay: 5e-6,
             dropout: 0.2,
@@ -140,6 +168,31 @@ impl Recipe {
         })
     }
 
+    /// The same recipe with another optimiser, and with the rate, momentum, clipping and decay that suit that one. No
+    /// optimiser's values suit another.
+    ///
+    /// ```
+    /// use gcnn::{Optimizer, train::Recipe};
+    ///
+    /// let recipe = Recipe::for_preset("ptb")?.with_optimizer(Optimizer::Muon);
+    /// assert_eq!((recipe.lr, recipe.epochs), (0.005, Some(14)));
+    /// # Ok::<(), gcnn::Error>(())
+    /// ```
+    pub fn with_optimizer(self, optimizer: Optimizer) -> Recipe {
+        if optimizer == self.optimizer {
+            return self;
+        }
+        let adaptive = Recipe { optimizer, momentum: 0.9, clip: 1.0, weight_decay: 0.1, warmup: 20, ..self };
+        match optimizer {
+            Optimizer::Nesterov => {
+                let Recipe { lr, momentum, clip, weight_decay, warmup, .. } = Recipe::default();
+                Recipe { optimizer, lr, momentum, clip, weight_decay, warmup, ..self }
+            }
+            Optimizer::AdamW => Recipe { lr: 0.002, ..adaptive },
+            Optimizer::Muon => Recipe { lr: 0.005, ..adaptive },
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let has_an_end = self.epochs.is_some() || self.steps.is_some();
         ensure_setting!(has_an_end, "training", "epochs" = "unset", "a number if steps is unset");
@@ -161,12 +214,13 @@ impl Recipe {
         // The other half is room for the context of a long line's pieces.
         let most = MAX_BATCH_ROWS / 2;
         ensure_setting!(self.batch_tokens <= most, "training", "batch_tokens" = self.batch_tokens, "at most {most}");
+        ensure_setting!((0.0..1.0).contains(&self.hold), "training", "hold" = self.hold, "at least 0 and below 1");
         self.step(self.lr).check()
     }
 
-    pub(super) fn step(&self, lr: f32) -> Step {
-        let Recipe { momentum, clip, weight_decay, dropout, seed, .. } = *self;
-        Step { lr, momentum, clip, weight_decay, dropout, seed }
+    pub(crate) fn step(&self, lr: f32) -> Step {
+        let Recipe { optimizer, momentum, betas, table_lr_scale, clip, weight_decay, dropout, seed, .. } = *self;
+        Step { optimizer, lr, momentum, betas, table_lr_scale, clip, weight_decay, dropout, seed }
     }
 
     pub(super) fn order(&self, network: &Network) -> Order {

@@ -132,6 +132,9 @@ impl RunRecord {
         if let Some(difference) = first_difference(&self.shape, shape, |_| true) {
             return Some(Conflict::Shape(difference));
         }
+        if let Some(difference) = first_difference(&self.recipe, recipe, |name| name == "optimizer") {
+            return Some(Conflict::Optimizer(difference));
+        }
         first_difference(&self.recipe, recipe, |name| BATCH_SETTINGS.contains(&name)).map(Conflict::Batches)
     }
 }

@@ -19,6 +19,8 @@ pub enum Schedule {
     Plateau,
     /// Follow half a cosine to zero at the end of the run
     Cosine,
+    /// Hold it for a share of the run, then lower it in a line to zero at the end
+    Linear,
     /// Keep it
     Constant,
 }
@@ -60,6 +62,7 @@ pub(super) fn learning_rate(recipe: &Recipe, plateaus: &Plateaus, step: u64, don
     let fall = match recipe.schedule {
         Schedule::Plateau => 0.5f64.powf(plateaus.count.into()),
         Schedule::Cosine => (1.0 + (PI * done.min(1.0)).cos()) / 2.0,
+        Schedule::Linear => ((1.0 - done) / (1.0 - f64::from(recipe.hold))).clamp(0.0, 1.0),
         Schedule::Constant => 1.0,
     };
     (f64::from(recipe.lr) * rise * fall) as f32
@@ -98,6 +101,13 @@ mod tests {
         let recipe = Recipe { lr: 2.0, schedule: Schedule::Cosine, ..Recipe::default() };
         let rates = [0.0, 1.0 / 3.0, 0.5, 1.0, 1.5].map(|done| learning_rate(&recipe, &Plateaus::default(), 9, done));
         assert_eq!(rates, [2.0, 1.5, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn linear_holds_and_then_falls_in_a_line_to_zero() {
+        let recipe = Recipe { lr: 2.0, schedule: Schedule::Linear, hold: 0.5, ..Recipe::default() };
+        let rates = [0.0, 0.5, 0.625, 1.0, 1.5].map(|done| learning_rate(&recipe, &Plateaus::default(), 9, done));
+        assert_eq!(rates, [2.0, 2.0, 1.5, 0.0, 0.0]);
     }
 
     #[test]

@@ -110,6 +110,7 @@ impl<'a> Settlement<'a> {
             Some(earlier) => self.as_before(earlier, dataset)?,
             None => self.afresh(dataset, is_gpu)?,
         };
+        self.request.recipe.check_that_all_count(&recipe)?;
         let mut record = self.run.record_for(&shape, dataset, &recipe)?;
         if self.asks_for_the_full_rate() {
             record.position.plateaus.restore_the_rate();
@@ -157,7 +158,7 @@ impl<'a> Settlement<'a> {
                 return Err(Error::inapplicable("training", "init", reason));
             }
             same_words?;
-            let recipe = automatic::for_fine_tuning(folder, &model, validates)?;
+            let recipe = automatic::for_fine_tuning(folder, &model, self.request.recipe.optimizer, validates)?;
             (model.config, recipe)
         } else if !changes.is_empty() {
             (changes.resolve(vocab_size)?, Recipe::for_preset(changes.base().name)?)

@@ -22,7 +22,7 @@ use super::pace::{Effort, Pace};
 use super::parts::Divider;
 use super::record::{Best, OwedValidation, RunRecord};
 use super::validation::validation_loss;
-use crate::backend::{Carried, Engine, Part, Store, flops};
+use crate::backend::{Carried, Engine, Part, flops};
 use crate::data::{Batch, Batches, Dataset, Order, SplitName};
 use crate::error::{Error, Result, ensure};
 use crate::model::{Model, Provenance};
@@ -100,10 +100,12 @@ impl<'a> Trainer<'a> {
         if let Some(checkpoint) = &checkpoint {
             checkpoint.keep_tuning(engine)?;
             lanes = checkpoint.restore(engine)?;
-        } else if provenance == Provenance::New {
-            engine.initialize(recipe.seed, recipe.dropout)?;
-        } else if engine.steps > 0 {
-            forget_momentum(engine)?;
+        } else {
+            if provenance == Provenance::New {
+                engine.initialize(recipe.seed, recipe.dropout)?;
+            }
+            // A new run starts without the momentum that earlier steps of the same engine have left.
+            engine.start_optimizer(recipe.optimizer, 0)?;
         }
         check_that_ranks_are_alike(team, &record, engine)?;
         engine.steps = record.position.step;
@@ -431,14 +433,6 @@ impl<'a> Trainer<'a> {
         };
         is_scheduled || self.interrupted
     }
-}
-
-/// A new run starts without the momentum that earlier steps of the same engine have left.
-fn forget_momentum(engine: &mut Engine) -> Result<()> {
-    for (name, shape) in engine.network().parameters() {
-        engine.write(Store::Momentum, &name, &shape, &vec![0.0; shape.iter().product()])?;
-    }
-    Ok(())
 }
 
 fn check_that_ranks_are_alike(team: &Team, record: &RunRecord, engine: &Engine) -> Result<()> {

@@ -15,6 +15,7 @@ mod info;
 mod job;
 mod likelihood;
 mod model_folder;
+mod optimizers;
 mod prepare;
 mod prose;
 mod real_files;

@@ -38,6 +38,7 @@ pub(super) fn cases() -> Vec<Case> {
     let others = [
         case("beam_bottleneck", beam, bottleneck, Gate::Glu, &[]),
         case("beam_sixteen_taps", beam, gcnn("[(20,16)]"), Gate::Glu, &[40]),
+        case("beam_projected", beam, gcnn("[P(20,3,35),(20,2),P(33,4)]"), Gate::Glu, &[40]),
         case("beam_lstm", beam, Layers::Lstm(vec![19, 34]), Gate::Glu, &[40]),
         case("wide_beam", wide_beam, gcnn("[(20,3)]*2"), Gate::Glu, &[40]),
         case("wide_beam_lstm", wide_beam, Layers::Lstm(vec![19]), Gate::Glu, &[40]),

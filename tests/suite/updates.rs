@@ -1,11 +1,12 @@
-//! Training steps: clipping, Nesterov's momentum, decay, and the weights that the next pass sees.
+//! Training steps: clipping, each optimiser's rule, decay, and the weights that the next pass sees.
 
+use gcnn::Optimizer::{AdamW, Muon, Nesterov};
 use gcnn::{Gate, Step};
 
-use super::oracle::Optimizer;
+use super::oracle::{Optimizer, is_hidden_matrix};
 use super::support::compare::{assert_relative, assert_tensors};
 use super::support::{
-    Design, Platform, Random, Sequence, Specimen, Tensors, Values, batch, parameter_bits, read_gradients,
+    Design, Platform, Random, Sequence, Specimen, Tensors, batch, change, parameter_bits, read_gradients,
     read_parameters, step_with_dropout,
 };
 use super::{Case, cases};
@@ -25,6 +26,10 @@ pub(super) fn cases() -> Vec<Case> {
         untouched_rows_and_tails_decay_and_coast,
         whole_run_follows_the_oracle,
         non_finite_step_changes_nothing,
+        adamw,
+        muon,
+        muon_on_an_lstm_and_a_tied_embedding,
+        another_optimizer_starts_afresh,
     ]
 }
 
@@ -43,14 +48,6 @@ fn schedule(rates: &[f32], change: impl Fn(&mut Step)) -> Vec<Step> {
 fn batches(design: &Design, count: usize, lengths: &[usize]) -> Vec<Vec<Sequence>> {
     let mut random = Random::new(4);
     (0..count).map(|_| random.sequences(lengths, 0..design.vocab_size)).collect()
-}
-
-fn change(before: &Tensors, after: &Tensors) -> Tensors {
-    let subtract = |(name, after): (&String, &Values)| {
-        let data = after.data.iter().zip(&before[name].data).map(|(after, before)| after - before).collect();
-        (name.clone(), Values { shape: after.shape.clone(), data })
-    };
-    after.iter().map(subtract).collect()
 }
 
 /// Checks each step in two halves, so that bf16's error in the gradient cannot hide one in the update: the gradient
@@ -75,7 +72,12 @@ fn check_steps(platform: &Platform, design: &Design, batches: &[Vec<Sequence>], 
             assert_relative(&what("the norm"), report.grad_norm, norm, 1e-4);
             let actual = read_parameters(&mut engine);
             let [actual_change, expected_change] = [&actual, &updated].map(|after| change(&specimen.parameters, after));
-            assert_tensors(&what("changes"), &actual_change, &expected_change, CHANGE_TOLERANCE);
+            // Muon's iterations are products, and round as those do.
+            let is_iterated = |(name, _): &(String, _)| step.optimizer == Muon && is_hidden_matrix(name);
+            let [actual_parts, expected_parts]: [(Tensors, Tensors); 2] =
+                [actual_change, expected_change].map(|changes| changes.into_iter().partition(is_iterated));
+            assert_tensors(&what("directions"), &actual_parts.0, &expected_parts.0, tolerance.direction);
+            assert_tensors(&what("changes"), &actual_parts.1, &expected_parts.1, CHANGE_TOLERANCE);
             specimen.parameters = actual;
         }
     }
@@ -158,6 +160,62 @@ fn untouched_rows_and_tails_decay_and_coast(platform: &Platform) {
     check_steps(platform, &design, &batches, &steps);
 }
 
+/// Steps at which the tables have a rate of their own, and the gradient is clipped.
+fn adaptive_steps(optimizer: gcnn::Optimizer, rates: &[f32]) -> Vec<Step> {
+    schedule(rates, |step| {
+        step.optimizer = optimizer;
+        step.betas = [0.8, 0.95];
+        step.table_lr_scale = 3.0;
+        step.clip = 0.3;
+        step.weight_decay = 0.1;
+        step.dropout = 0.1;
+    })
+}
+
+/// The second batch leaves out words and a tail, whose means must still move them.
+fn adamw(platform: &Platform) {
+    let mut random = Random::new(5);
+    let batches = [0..90, 0..20, 0..90].map(|ids| random.sequences(&[30, 25], ids));
+    check_steps(platform, &Design::typical(), &batches, &adaptive_steps(AdamW, &[0.01, 0.02, 0.01]));
+}
+
+/// The design has wide and tall matrices, normalised and not. With fewer tokens than a matrix has rows, the iterations
+/// would fill its empty directions with magnified rounding.
+fn muon(platform: &Platform) {
+    let mut design = Design::new(90, &[20, 50]);
+    let x = design.embed(24);
+    let x = design.block(x, &[(40, 1)], Gate::Glu);
+    design.weight_norm = false;
+    design.block(x, &[(20, 3)], Gate::Glu);
+    let steps = adaptive_steps(Muon, &[0.01, 0.02, 0.01]);
+    check_steps(platform, &design, &batches(&design, steps.len(), &[120, 60]), &steps);
+}
+
+fn muon_on_an_lstm_and_a_tied_embedding(platform: &Platform) {
+    let steps = adaptive_steps(Muon, &[0.01, 0.02]);
+    for design in [Design::recurrent(), Design::tied(70, 20)] {
+        check_steps(platform, &design, &batches(&design, steps.len(), &[8; 16]), &steps);
+    }
+}
+
+fn another_optimizer_starts_afresh(platform: &Platform) {
+    let specimen = Specimen::new(Design::typical());
+    let batch = batch(&specimen.sequences(&[20]));
+    let [mut used, mut fresh] = [(); 2].map(|()| specimen.engine(&platform.automatic));
+    let step = |optimizer, lr| {
+        let mut step = adaptive_steps(optimizer, &[lr])[0];
+        step.dropout = 0.0;
+        step
+    };
+    for optimizer in [AdamW, Nesterov] {
+        used.step(&batch, &step(optimizer, 0.0)).unwrap();
+    }
+    for engine in [&mut used, &mut fresh] {
+        engine.step(&batch, &step(AdamW, 0.01)).unwrap();
+    }
+    assert!(parameter_bits(&mut used) == parameter_bits(&mut fresh));
+}
+
 /// Nothing but steps runs on the engine here, and the oracle never sees its numbers.
 fn whole_run_follows_the_oracle(platform: &Platform) {
     let settings = |step: &mut Step| {
@@ -200,9 +258,12 @@ fn non_finite_step_changes_nothing(platform: &Platform) {
     for sequence in &mut poisoned {
         sequence.inputs.fill(last_word as u32);
     }
-    let step = schedule(&[1.0], |step| step.weight_decay = 0.01)[0];
+    let nesterov = schedule(&[1.0], |step| step.weight_decay = 0.01)[0];
+    // Muon also has AdamW's count of updates to keep. The two engines' masks would differ.
+    let mut muon = adaptive_steps(Muon, &[0.01])[0];
+    muon.dropout = 0.0;
 
-    for setup in platform.usual() {
+    for (setup, step) in platform.usual().iter().map(|setup| (setup, nesterov)).chain([(&platform.automatic, muon)]) {
         let mut engine = specimen.engine(setup);
         let mut spared = specimen.engine(setup);
         assert_eq!(engine.step(&batch(&first), &step).unwrap(), spared.step(&batch(&first), &step).unwrap());

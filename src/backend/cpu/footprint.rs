@@ -7,7 +7,7 @@ use super::plan::goal_of;
 use super::simd::{Isa, Packet, packets_for};
 use super::softmax::chunk_rows;
 use super::toom_cook::Algorithm;
-use crate::backend::{Learn, MAX_BATCH_ROWS, Options};
+use crate::backend::{Learn, MAX_BATCH_ROWS, Optimizer, Options, Store};
 use crate::error::Result;
 use crate::tape::Network;
 use crate::tape::program::{Buffer, FusedOp, Program};
@@ -26,11 +26,16 @@ impl Footprint {
         Ok(Footprint { isa, arithmetic })
     }
 
-    /// Counts values, gradients and momentum, and the packed copies that training and validation take.
-    pub fn parameter_bytes(self, network: &Network) -> usize {
+    /// Counts values, gradients, what `optimizer` keeps and works in, and the packed copies that training and validation take.
+    pub fn parameter_bytes(self, network: &Network, optimizer: Optimizer) -> usize {
         let mut packets = 0;
-        for weights in &network.weights {
-            packets += 3 * packets_for(weights.len(Field::Matrix));
+        let mut largest_direction = 0;
+        for (id, weights) in network.weights.iter().enumerate() {
+            let matrix = packets_for(weights.len(Field::Matrix));
+            packets += (3 + usize::from(optimizer.keeps(Store::Squares, network, id, Field::Matrix))) * matrix;
+            if optimizer.orthogonalizes(network, id) {
+                largest_direction = largest_direction.max(matrix);
+            }
             if weights.role.is_multiplied() {
                 let copy =
                     |algorithm, direction| Packed::packets(&self.isa, self.arithmetic, weights, algorithm, direction);
@@ -41,6 +46,8 @@ impl Footprint {
                 }
             }
         }
+        // Muon has a direction on its side in f32. Its iterate, two squares and the operands' encodings are no larger.
+        packets += largest_direction + 5 * self.arithmetic.storage().packed(largest_direction);
         packets * size_of::<Packet>()
     }
 

@@ -77,6 +77,21 @@ impl Context<'_> {
         unit: usize,
         epilogue: Epilogue,
     ) -> Result<Work> {
+        // An LSTM's steps sweep their weights back and forth, so that each begins with those that are still cached.
+        let backwards = parameters.weights.role == Role::LstmRecurrent && self.cores.next_turn();
+        let grid = self.multiply(panels, windows, unit, backwards, epilogue)?;
+        Ok(self.cores.work(&grid, parameters, windows.rows(), panels.algorithm.products() * panels.sum.steps))
+    }
+
+    /// Multiplies on all threads, and returns the blocks that it took, first to last or `backwards`.
+    pub fn multiply(
+        &self,
+        panels: &Panels,
+        windows: &Windows,
+        unit: usize,
+        backwards: bool,
+        epilogue: Epilogue,
+    ) -> Result<Grid> {
         let cores = self.cores;
         let operand = Operand::new(self, panels, windows)?;
         let limits = Limits::of(panels.algorithm);
@@ -86,8 +101,6 @@ impl Context<'_> {
         let packet_cut = Cut::new(panels.count, unit.max(tile_packets), limits.packets);
         let threads = cores.pool.threads();
         let grid = Grid::new(row_cut, packet_cut, depth, threads);
-        // An LSTM's steps sweep their weights back and forth, so that each begins with those that are still cached.
-        let backwards = parameters.weights.role == Role::LstmRecurrent && cores.next_turn();
         let blocks = grid.blocks();
         // A thread keeps its part of the larger operand in cache, while the smaller one passes by it.
         let keeps_rows = windows.len() > panels.count * LANES * panels.algorithm.products();
@@ -112,7 +125,7 @@ impl Context<'_> {
                 let first = place.packets.start;
                 match panels.algorithm {
                     Algorithm::Direct { taps } => {
-                        let mut block = cores.multiply(panels, 0..taps, &place, &left, sums, mixed);
+                        let mut block = cores.multiply_block(panels, 0..taps, &place, &left, sums, mixed);
                         for (offset, row) in place.rows.enumerate() {
                             epilogue(row, first, block.row(offset));
                         }
@@ -130,7 +143,7 @@ impl Context<'_> {
                 }
             }
         });
-        Ok(cores.work(&grid, parameters, windows.rows(), depth))
+        Ok(grid)
     }
 }
 
@@ -164,7 +177,7 @@ impl Cores {
 
     /// Computes the sum of some `products` for one block, on the calling thread. `left` gives the words that a row has
     /// for a product.
-    pub fn multiply<'a, 's>(
+    pub fn multiply_block<'a, 's>(
         &self,
         panels: &Panels,
         products: Range<usize>,
@@ -221,7 +234,7 @@ impl Cores {
     ) {
         let blocks = sums.chunks_mut(Limits::TOOM_COOK.sums());
         for (point, sums) in blocks.take(panels.algorithm.products()).enumerate() {
-            self.multiply(panels, span(point, 1), place, left, sums, scratch);
+            self.multiply_block(panels, span(point, 1), place, left, sums, scratch);
         }
     }
 }

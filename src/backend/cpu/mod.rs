@@ -13,6 +13,7 @@ mod gemm;
 mod grid;
 mod lstm;
 mod memory;
+mod muon;
 mod operand;
 mod packed;
 mod parameters;
@@ -25,6 +26,7 @@ mod pool;
 mod product_tests;
 mod reduce;
 mod row;
+mod rules;
 mod scratch;
 mod simd;
 mod softmax;
@@ -77,6 +79,8 @@ struct Cpu {
     reports: VecDeque<StepReport>,
     /// The summed loss of all the passes that the gradients come from.
     loss: f64,
+    /// How many updates have been applied.
+    updates: u64,
     /// The kernels' times, while a batch is profiled.
     profile: Option<Mutex<Vec<KernelTime>>>,
 }
@@ -96,6 +100,7 @@ impl Cpu {
             plans: HashMap::new(),
             reports: VecDeque::new(),
             loss: 0.0,
+            updates: 0,
             profile: None,
             network,
             arena,
@@ -126,8 +131,11 @@ impl Cpu {
             parameters.prepare(cores, meter, learning)?;
             if let Some(learn) = learn {
                 parameters.reserve(cores, meter, Store::Gradients)?;
-                if learn.update.is_some() {
+                if let Some(update) = learn.update {
                     parameters.reserve(cores, meter, Store::Momentum)?;
+                    if update.optimizer.uses_adamw() {
+                        parameters.reserve(cores, meter, Store::Squares)?;
+                    }
                 }
             }
         }
@@ -166,10 +174,11 @@ impl Cpu {
         let loss = -f64::from(learn.loss_scale) * logprobs.into_iter().map(f64::from).sum::<f64>();
         self.loss = if learn.accumulate { self.loss + loss } else { loss };
         let (grad_norm, applied) = match &learn.update {
-            Some(update) => update::update(&self.context(), update, self.loss.is_finite()),
+            Some(update) => update::update(&self.context(), update, self.updates + 1, self.loss.is_finite())?,
             None => (0.0, false),
         };
         if applied {
+            self.updates += 1;
             self.repack()?;
         }
         Ok(StepReport { loss: self.loss, grad_norm, applied })
@@ -201,6 +210,11 @@ impl Backend for Cpu {
         self.parameter_sets =
             self.network.weights.iter().map(|weights| ParameterSet::frozen(weights, stored)).collect();
         true
+    }
+
+    fn set_updates(&mut self, updates: u64) -> Result<()> {
+        self.updates = updates;
+        Ok(())
     }
 
     fn start_scoring(&mut self, batch: &Batch, states: &mut [Option<Carried>]) -> Result<PendingScores> {

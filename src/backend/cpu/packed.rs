@@ -17,7 +17,7 @@ use super::row::{Format, Row};
 use super::scratch::Scratch;
 use super::simd::{Isa, LANES, Packet, packets_for};
 use super::toom_cook::{Algorithm, MAX_POINTS, mix_rows};
-use super::transpose::transpose_steps;
+use super::transpose::finish_panel;
 use crate::error::Result;
 use crate::tensor::Weights;
 
@@ -205,11 +205,7 @@ impl Packed {
                 for (point, squares) in words.chunks(square_packets).take(mix.outputs).enumerate() {
                     // SAFETY: the caller's promise.
                     let panel = unsafe { self.part_mut(packet, first + point, &stretch.in_panel) };
-                    let (steps, rest) = panel.split_at_mut(stretch.steps.len());
-                    transpose_steps(isa, squares, steps);
-                    if let Some(panel_scales) = rest.first_mut() {
-                        *panel_scales = scales[point];
-                    }
+                    finish_panel(isa, squares, scales[point], stretch.steps.len(), panel);
                 }
             }
         }

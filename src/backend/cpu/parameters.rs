@@ -1,4 +1,4 @@
-//! One matrix with its gains and biases: their values, gradients and momentum in row order, and the packed copies.
+//! One matrix with its gains and biases: their values, gradients and optimiser's state in row order, and the packed copies.
 //!
 //! Weights that were loaded are *frozen*: their values stay in the file, and only the packed copy takes memory. They
 //! thaw when they are first changed.
@@ -116,6 +116,7 @@ pub(super) struct ParameterSet {
     values: Option<Fields>,
     gradients: Option<Fields>,
     momentum: Option<Fields>,
+    squares: Option<Fields>,
     /// For a table that is only looked up, whether each packet of its rows may have a gradient other than zero.
     has_gradient: Vec<AtomicBool>,
     /// The algorithm of the pass that was last prepared.
@@ -133,6 +134,7 @@ impl ParameterSet {
             values: None,
             gradients: None,
             momentum: None,
+            squares: None,
             has_gradient: (0..sparse_packets).map(|_| AtomicBool::new(false)).collect(),
             algorithm: Algorithm::direct(weights),
             copies: Default::default(),
@@ -167,6 +169,7 @@ impl ParameterSet {
             Store::Values => self.values.as_ref(),
             Store::Gradients => self.gradients.as_ref(),
             Store::Momentum => self.momentum.as_ref(),
+            Store::Squares => self.squares.as_ref(),
         }
     }
 
@@ -181,6 +184,7 @@ impl ParameterSet {
             Store::Values => &mut self.values,
             Store::Gradients => &mut self.gradients,
             Store::Momentum => &mut self.momentum,
+            Store::Squares => &mut self.squares,
         };
         Ok(match slot {
             Some(fields) => fields,
@@ -198,6 +202,10 @@ impl ParameterSet {
 
     pub fn momentum(&self) -> &Fields {
         self.momentum.as_ref().expect("momentum is reserved before an update")
+    }
+
+    pub fn squares(&self) -> &Fields {
+        self.squares.as_ref().expect("squares are reserved before AdamW's update")
     }
 
     /// The matrix of an embedding, frozen or not.

@@ -6,7 +6,7 @@ use super::row::Format;
 use super::simd::{Isa, TileShape};
 use super::*;
 use crate::backend::profile::Pass;
-use crate::backend::{Dropout, Update};
+use crate::backend::{Dropout, Optimizer, Update};
 use crate::error::Error;
 use crate::random::Rng;
 use crate::tape::{Gate, Tape};
@@ -15,7 +15,15 @@ const WORDS: usize = 700;
 const FORMATS: [Arithmetic; 4] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int16, Arithmetic::Int8];
 const TRAINING_FORMATS: [Arithmetic; 3] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int16];
 const LEARN: Learn = Learn { dropout: Dropout::OFF, loss_scale: 0.01, accumulate: false, update: None };
-const UPDATE: Update = Update { lr: 0.5, momentum: 0.9, clip: 0.1, weight_decay: 0.01 };
+const UPDATE: Update = Update {
+    optimizer: Optimizer::Nesterov,
+    lr: 0.5,
+    momentum: 0.9,
+    betas: [0.9, 0.99],
+    table_lr_scale: 1.0,
+    clip: 0.1,
+    weight_decay: 0.01,
+};
 
 /// A network with every kind of fused operation, at widths that end inside a packet and sums that take several slabs.
 fn network() -> Result<Network> {

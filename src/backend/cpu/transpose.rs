@@ -1,6 +1,13 @@
 //! Turns matrices on their side, a square of 16 × 16 words at a time.
 
-use super::simd::{LANES, Packet, vectorized};
+use super::simd::{Isa, LANES, Packet, vectorized};
+
+/// Fills a stretch of a `panel` that has this many `steps` from `squares` of words and, if it has room, their `scales`.
+pub(super) fn finish_panel(isa: &Isa, squares: &[Packet], scales: Packet, steps: usize, panel: &mut [Packet]) {
+    let (steps, rest) = panel.split_at_mut(steps);
+    transpose_steps(isa, squares, steps);
+    rest.fill(scales);
+}
 
 vectorized! {
     /// Fills the rows of `band` with the columns of `matrix`, from column `first` on.
@@ -27,7 +34,7 @@ vectorized! {
     }
 
     /// Makes the `steps` of a panel from `squares`, each of which has 16 steps of each column.
-    pub(super) fn transpose_steps<V>(squares: &[Packet], steps: &mut [Packet]) {
+    fn transpose_steps<V>(squares: &[Packet], steps: &mut [Packet]) {
         for (square, steps) in squares.as_chunks().0.iter().zip(steps.chunks_mut(LANES)) {
             if steps.len() == LANES {
                 V::transpose(square, steps, 1);

@@ -1,60 +1,86 @@
 //! The update, in two sweeps. The first measures the gradient. The second takes sixteen rows at a time through the
-//! normalisation's gradient, clipping, the Nesterov step and repacking, while they are in cache.
+//! normalisation's gradient, clipping, the optimiser's step and repacking, while they are in cache. Between the two,
+//! Muon turns a hidden matrix's gradient into its direction.
 
-use super::cores::Cores;
+use std::ops::Range;
+
 use super::memory::span;
 use super::parameters::ParameterSet;
 use super::pass::Context;
 use super::reduce::{dot, inverse_norm};
-use super::simd::{Isa, LANES, Packet, SUBNORMAL_GUARD, vectorized};
-use crate::backend::Update;
+use super::rules::{AdamW, Gradient, adamw, descend, find_direction, nesterov};
+use super::simd::{Isa, LANES, Packet};
+use crate::backend::optimizer::{SMALLEST_DIRECTION, muon_scale};
 use crate::backend::profile::{Pass, Work};
+use crate::backend::{Optimizer, Update};
+use crate::error::Result;
 use crate::tensor::Field;
 
-/// Returns the gradient's norm, and whether the parameters changed.
-pub(super) fn update(context: &Context, update: &Update, loss_is_finite: bool) -> (f64, bool) {
-    let Context { cores, parameter_sets, .. } = *context;
+/// What one field's parameters do with their gradient.
+#[derive(Clone, Copy)]
+enum Rule {
+    Nesterov,
+    AdamW(AdamW),
+    /// The gradient's place holds the orthogonalised direction, which is taken with this factor.
+    Muon(f32),
+}
+
+/// Takes the step of one [`ParameterSet`].
+struct Stepper<'a> {
+    isa: &'a Isa,
+    parameters: &'a ParameterSet,
+    update: &'a Update,
+    /// The factor that clipping gives the gradient.
+    clip: f32,
+    of_matrix: Rule,
+    /// The rule of the gains and the biases.
+    of_vectors: Rule,
+}
+
+/// Returns the gradient's norm, and whether the parameters changed. If they do, this is their `count`th update.
+pub(super) fn update(context: &Context, update: &Update, count: u64, loss_is_finite: bool) -> Result<(f64, bool)> {
+    let Context { cores, parameter_sets, network, .. } = *context;
     let mut square = 0.0;
     for parameters in parameter_sets {
         context.timed("update_norm", &parameters.weights.name, Pass::Update, || {
-            let mut squares = vec![0.0; parameters.output_packets()];
-            cores.pool.split_mut(&mut squares, 1, LANES * parameters.weights.row_len(), &|first, squares| {
-                for (packet, square) in (first..).zip(squares).filter(|&(packet, _)| parameters.has_gradient(packet)) {
-                    // SAFETY: tasks have different packets.
-                    *square = unsafe { measure(&cores.isa, parameters, packet) };
-                }
-            });
-            square += squares.iter().sum::<f64>();
+            // SAFETY: each packet comes once.
+            square +=
+                sum_over_packets(context, parameters, &|packet| unsafe { measure(&cores.isa, parameters, packet) });
             traffic(parameters, 1 + usize::from(parameters.weights.normalized))
         });
     }
     let norm = square.sqrt();
-    let applies = loss_is_finite && norm.is_finite();
+    if !(loss_is_finite && norm.is_finite()) {
+        return Ok((norm, false));
+    }
     let mut clip = 1.0;
     if update.clip > 0.0 {
         clip = (f64::from(update.clip) / (norm + 1e-6)).min(1.0) as f32;
     }
-    for parameters in parameter_sets {
-        context.timed("update_step", &parameters.weights.name, Pass::Update, || {
-            if !applies {
-                return Work::default();
+    for (id, parameters) in parameter_sets.iter().enumerate() {
+        let adamw_at = |lr| Rule::AdamW(AdamW::new(update, lr, count));
+        let (of_matrix, of_vectors) = match update.optimizer {
+            Optimizer::Nesterov => (Rule::Nesterov, Rule::Nesterov),
+            Optimizer::AdamW | Optimizer::Muon if network.is_table(id) => {
+                (adamw_at(update.lr * update.table_lr_scale), adamw_at(update.lr))
             }
-            cores.pool.split(parameters.output_packets(), LANES * parameters.weights.row_len(), &|packets, scratch| {
-                for packet in packets {
-                    // SAFETY: tasks have different packets.
-                    unsafe { step(cores, parameters, packet, update, clip, scratch) };
-                }
-            });
-            // Values and momentum are read and written. Multiplied weights also read a gradient, and are packed.
-            let mut work = traffic(parameters, 4);
-            if parameters.weights.role.is_multiplied() {
-                let len = parameters.weights.len(Field::Matrix);
-                work += Context::traffic(len + len / cores.arithmetic.per_word());
-            }
-            work
-        });
+            Optimizer::AdamW => (adamw_at(update.lr), adamw_at(update.lr)),
+            Optimizer::Muon => (Rule::Muon(muon_scale(network, id)), adamw_at(update.lr)),
+        };
+        Stepper { isa: &cores.isa, parameters, update, clip, of_matrix, of_vectors }.take(context)?;
     }
-    (norm, applies)
+    Ok((norm, true))
+}
+
+/// Sums `term` over the packets of columns that have a gradient, on all threads and in a fixed order.
+fn sum_over_packets(context: &Context, parameters: &ParameterSet, term: &(dyn Fn(usize) -> f64 + Sync)) -> f64 {
+    let mut terms = vec![0.0; parameters.output_packets()];
+    context.cores.pool.split_mut(&mut terms, 1, LANES * parameters.weights.row_len(), &|first, terms| {
+        for (packet, place) in (first..).zip(terms).filter(|&(packet, _)| parameters.has_gradient(packet)) {
+            *place = term(packet);
+        }
+    });
+    terms.iter().sum()
 }
 
 fn traffic(parameters: &ParameterSet, sweeps: usize) -> Work {
@@ -92,80 +118,110 @@ unsafe fn measure(isa: &Isa, parameters: &ParameterSet, packet: usize) -> f64 {
     total
 }
 
-/// Updates the parameters of one packet of columns, and packs them again.
-///
-/// # Safety
-/// Nothing else may use that packet's parameters, momentum or packed weights meanwhile.
-unsafe fn step(
-    cores: &Cores,
-    parameters: &ParameterSet,
-    packet: usize,
-    update: &Update,
-    clip: f32,
-    scratch: &mut [Packet],
-) {
-    let isa = &cores.isa;
-    let outputs = parameters.outputs_in(packet);
-    let row_len = parameters.weights.row_len();
-    let gradients = parameters.gradients();
-    let apply = |field, place: std::ops::Range<usize>, mix| {
-        // SAFETY: the caller's promise.
-        let values = unsafe { parameters.values().part_mut(field, place.clone()) };
-        // SAFETY: as above.
-        let momentum = unsafe { parameters.momentum().part_mut(field, place.clone()) };
-        let gradients = parameters.has_gradient(packet).then(|| gradients.part(field, place));
-        nesterov(isa, values, momentum, gradients, mix, update);
-    };
-    if parameters.weights.normalized {
-        for output in outputs.clone() {
+impl Stepper<'_> {
+    fn take(&self, context: &Context) -> Result<()> {
+        let parameters = self.parameters;
+        let weights = &parameters.weights;
+        if let Rule::Muon(_) = self.of_matrix {
+            context.try_timed("update_muon", &weights.name, Pass::Update, || {
+                // SAFETY: each packet comes once.
+                let square = sum_over_packets(context, parameters, &|packet| unsafe { self.find_direction(packet) });
+                // SAFETY: no job is running.
+                let direction =
+                    unsafe { parameters.gradients().part_mut(Field::Matrix, 0..weights.len(Field::Matrix)) };
+                context.orthogonalize(direction, weights.row_len(), (square.sqrt() as f32).max(SMALLEST_DIRECTION))
+            })?;
+        }
+        context.timed("update_step", &weights.name, Pass::Update, || {
+            context.cores.pool.split(parameters.output_packets(), LANES * weights.row_len(), &|packets, scratch| {
+                for packet in packets {
+                    // SAFETY: tasks have different packets.
+                    unsafe { self.move_packet(packet, scratch) };
+                }
+            });
+            // The values and the optimiser's state are read and written.
+            let sweeps = match self.of_matrix {
+                Rule::Muon(_) => 2,
+                Rule::Nesterov => 4,
+                Rule::AdamW(_) => 6,
+            };
+            let mut work = traffic(parameters, sweeps);
+            if weights.role.is_multiplied() {
+                // These also read a gradient, and are packed.
+                let len = weights.len(Field::Matrix);
+                work += Context::traffic(len + len / context.cores.arithmetic.per_word());
+            }
+            work
+        });
+        Ok(())
+    }
+
+    /// Calls `piece` with each run of the matrix in one packet of columns, and the mix of its [`Gradient`].
+    fn for_each_piece(&self, packet: usize, mut piece: impl FnMut(Range<usize>, [f32; 2])) {
+        let Stepper { isa, parameters, clip, .. } = *self;
+        let outputs = parameters.outputs_in(packet);
+        let row_len = parameters.weights.row_len();
+        if !parameters.weights.normalized {
+            return piece(outputs.start * row_len..outputs.end * row_len, [clip, 0.0]);
+        }
+        for output in outputs {
             let place = span(output * row_len, row_len);
             let inverse = inverse_norm(isa, parameters.values().part(Field::Matrix, place.clone()));
             let scale = clip * parameters.values().part(Field::Gain, span(output, 1))[0] * inverse;
-            let along = gradients.part(Field::Gain, span(output, 1))[0];
-            apply(Field::Matrix, place, [scale, -scale * along * inverse]);
+            let along = parameters.gradients().part(Field::Gain, span(output, 1))[0];
+            piece(place, [scale, -scale * along * inverse]);
         }
-    } else {
-        apply(Field::Matrix, outputs.start * row_len..outputs.end * row_len, [clip, 0.0]);
     }
-    for field in parameters.weights.fields().filter(|&field| field != Field::Matrix) {
-        apply(field, outputs.clone(), [clip, 0.0]);
-    }
-    if let Some(copy) = parameters.forward_copy() {
-        let source = parameters.values().source(&parameters.weights, outputs);
-        // SAFETY: the caller's promise.
-        unsafe { copy.pack_columns(isa, source, packet, scratch) };
-    }
-}
 
-#[inline(always)]
-fn move_one(value: &mut f32, velocity: &mut f32, gradient: f32, update: &Update) {
-    let Update { lr, momentum, weight_decay, .. } = *update;
-    // A word that is not seen for long has a velocity that only ever shrinks.
-    *velocity = momentum * *velocity + gradient + SUBNORMAL_GUARD - SUBNORMAL_GUARD;
-    *value -= lr * weight_decay * *value + lr * (gradient + momentum * *velocity);
-}
+    /// Turns the gradient of one packet of columns into Muon's direction, and returns its squared norm.
+    ///
+    /// # Safety
+    /// Nothing else may use that packet's gradients or momentum meanwhile.
+    unsafe fn find_direction(&self, packet: usize) -> f64 {
+        let parameters = self.parameters;
+        let mut square = 0.0;
+        self.for_each_piece(packet, |place, mix| {
+            let stores = [parameters.momentum(), parameters.gradients()];
+            // SAFETY: the caller's promise.
+            let [velocities, direction] = stores.map(|store| unsafe { store.part_mut(Field::Matrix, place.clone()) });
+            let values = parameters.values().part(Field::Matrix, place);
+            find_direction(self.isa, values, velocities, direction, mix, self.update.momentum);
+            square += dot(self.isa, direction, direction);
+        });
+        square
+    }
 
-vectorized! {
-    /// Takes one Nesterov step, whose gradient is `mix[0] · gradient + mix[1] · value`, or zero if there is none.
-    fn nesterov<V>(
-        values: &mut [f32],
-        velocities: &mut [f32],
-        gradients: Option<&[f32]>,
-        mix: [f32; 2],
-        update: &Update,
-    ) {
-        let pairs = values.iter_mut().zip(velocities);
-        match gradients {
-            Some(gradients) => {
-                for ((value, velocity), gradient) in pairs.zip(gradients) {
-                    move_one(value, velocity, mix[0] * gradient + mix[1] * *value, update);
+    /// Updates the parameters of one packet of columns, and packs them again.
+    ///
+    /// # Safety
+    /// Nothing else may use that packet's parameters, optimiser's state or packed weights meanwhile.
+    unsafe fn move_packet(&self, packet: usize, scratch: &mut [Packet]) {
+        let Stepper { isa, parameters, update, .. } = *self;
+        let apply = |rule, field, place: Range<usize>, mix| {
+            let raw = parameters.gradients().part(field, place.clone());
+            let gradient = Gradient { raw: parameters.has_gradient(packet).then_some(raw), mix };
+            let stores = [parameters.values(), parameters.momentum()];
+            // SAFETY: the caller's promise.
+            let [values, momentum] = stores.map(|store| unsafe { store.part_mut(field, place.clone()) });
+            match rule {
+                Rule::Nesterov => nesterov(isa, values, momentum, gradient, update),
+                Rule::AdamW(factors) => {
+                    // SAFETY: as above.
+                    let squares = unsafe { parameters.squares().part_mut(field, place) };
+                    adamw(isa, values, momentum, squares, gradient, factors);
                 }
+                Rule::Muon(scale) => descend(isa, values, raw, update.lr * scale, update.lr * update.weight_decay),
             }
-            None => {
-                for (value, velocity) in pairs {
-                    move_one(value, velocity, 0.0, update);
-                }
-            }
+        };
+        self.for_each_piece(packet, |place, mix| apply(self.of_matrix, Field::Matrix, place, mix));
+        let outputs = parameters.outputs_in(packet);
+        for field in parameters.weights.fields().filter(|&field| field != Field::Matrix) {
+            apply(self.of_vectors, field, outputs.clone(), [self.clip, 0.0]);
+        }
+        if let Some(copy) = parameters.forward_copy() {
+            let source = parameters.values().source(&parameters.weights, outputs);
+            // SAFETY: the caller's promise.
+            unsafe { copy.pack_columns(isa, source, packet, scratch) };
         }
     }
 }

@@ -87,7 +87,7 @@ impl Context<'_> {
     }
 
     /// Makes each row of `panels` the panel of one packet of the `input`, for the windows from `first_window` on.
-    fn make_panels(&self, input: &Windows, first_window: usize, algorithm: Algorithm, sum: &Sum, panels: &Matrix) {
+    pub fn make_panels(&self, input: &Windows, first_window: usize, algorithm: Algorithm, sum: &Sum, panels: &Matrix) {
         let cores = self.cores;
         let groups = panels.rows.div_ceil(MOST_PANELS);
         cores.pool.run(sum.stretches().len() * groups, &|task, scratch| {
@@ -153,7 +153,8 @@ impl Task<'_> {
             match panels.algorithm {
                 Algorithm::Direct { taps } => {
                     for tap in 0..taps {
-                        let mut block = cores.multiply(panels, span(tap, 1), &place, &|row, _| words(row), sums, mixed);
+                        let mut block =
+                            cores.multiply_block(panels, span(tap, 1), &place, &|row, _| words(row), sums, mixed);
                         for &(row, output) in &outputs {
                             store(output, tap, block.row(row));
                         }

@@ -51,6 +51,10 @@ shared_structs! {
         momentum: f32,
         clip: f32,
         weight_decay: f32,
+        table_lr: f32,
+        betas: [f32; 2],
+        log_betas: [f32; 2],
+        epsilon: f32,
     }
     #[derive(Pod, Zeroable)]
     Cluster { rows: Span, parts: i32 }
@@ -176,18 +180,29 @@ shared_structs! {
         window: Matrix,
     }
     #[derive(Pod, Zeroable)]
-    Slab { first: i64, packed: i64, gain: i64, length: i32, columns: i32, pitch: i32, sparse: i32 }
+    Slab { first: i64, packed: i64, gain: i64, length: i32, columns: i32, pitch: i32, sparse: i32, is_table: i32, muon_scale: f32 }
     UpdateArgs {
         slabs: Address,
         slab_count: i32,
         values: Address,
         gradients: Address,
         momentum: Address,
+        squares: Address,
         packed: Address,
         touched: Address,
         statistics: Address,
+        updates: Address,
         settings: Address,
         report: Address,
+    }
+    MuonArgs {
+        direction: Address,
+        rows: i32,
+        row_length: i32,
+        iterate: Matrix,
+        statistics: Address,
+        slab_count: i32,
+        smallest_norm: f32,
     }
 }
 

@@ -50,8 +50,10 @@ pub enum Kernel {
     /// The same on `wgmma`.
     HopperTail(&'static str, NarrowTailArgs),
     NarrowTailHidden(NarrowTailArgs),
-    /// The pass is `norms`, `clip`, `step`, `pack`, `clear`, `keep_loss` or `add_loss`.
+    /// The pass is the name of a kernel in `update.cu`, less its prefix.
     Update(&'static str, UpdateArgs),
+    /// The pass is `load` or `store`.
+    Muon(&'static str, MuonArgs),
 }
 
 #[derive(Clone, Debug)]
@@ -137,6 +139,7 @@ impl Kernel {
             }
             Kernel::NarrowTailHidden(args) => simple("narrow_tail", "softmax_tail_hidden", pointer(args)),
             Kernel::Update(pass, args) => simple("update", &format!("update_{pass}"), pointer(args)),
+            Kernel::Muon(pass, args) => simple("muon", &format!("muon_{pass}"), pointer(args)),
         }
     }
 
@@ -163,7 +166,8 @@ impl Kernel {
             | Kernel::SoftmaxGradient(_)
             | Kernel::NarrowTail(..)
             | Kernel::NarrowTailHidden(_)
-            | Kernel::Update(..) => Ok(Vec::new()),
+            | Kernel::Update(..)
+            | Kernel::Muon(..) => Ok(Vec::new()),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::blocks::{Block, Blocks};
 use super::tails::count_targets;
 use super::target::Target;
-use crate::backend::{Learn, tuning};
+use crate::backend::{Learn, Optimizer, tuning};
 use crate::data::{Batch, NO_TARGET};
 use crate::tape::program::Goal;
 use crate::tape::{MAX_TAILS, Network};
@@ -22,7 +22,8 @@ pub enum Task {
     Learn {
         dropout: bool,
         accumulate: bool,
-        update: bool,
+        /// The optimiser, if the pass ends with an update.
+        update: Option<Optimizer>,
     },
     /// The logits of the head or of one tail, from states.
     Distribution {
@@ -82,9 +83,11 @@ pub struct Layout {
 impl Task {
     pub fn new(batch: &Batch, learn: Option<&Learn>) -> Task {
         match learn {
-            Some(Learn { dropout, accumulate, update, .. }) => {
-                Task::Learn { dropout: dropout.is_on(), accumulate: *accumulate, update: update.is_some() }
-            }
+            Some(Learn { dropout, accumulate, update, .. }) => Task::Learn {
+                dropout: dropout.is_on(),
+                accumulate: *accumulate,
+                update: update.map(|update| update.optimizer),
+            },
             None if batch.targets.iter().all(|&target| target == NO_TARGET) => Task::Advance,
             None => Task::Score,
         }
@@ -92,6 +95,13 @@ impl Task {
 
     pub fn learns(&self) -> bool {
         self.goal() != Goal::Score
+    }
+
+    pub fn optimizer(&self) -> Option<Optimizer> {
+        match *self {
+            Task::Learn { update, .. } => update,
+            Task::Advance | Task::Score | Task::Distribution { .. } => None,
+        }
     }
 
     pub fn goal(&self) -> Goal {

@@ -51,7 +51,7 @@ use upload::Contents;
 
 use super::profile::{KernelSamples, KernelTime, Selection};
 use super::tuning::{Card, Tuning};
-use super::{Backend, Carried, DeviceInfo, Learn, PendingScores, StepReport, Store};
+use super::{Backend, Carried, DeviceInfo, Learn, Optimizer, PendingScores, StepReport, Store};
 use crate::data::Batch;
 use crate::error::{Error, Result, ensure};
 use crate::ranks::Team;
@@ -94,9 +94,9 @@ pub(super) fn open(gpu: Gpu, network: Arc<Network>) -> Result<Box<dyn Backend>> 
 }
 
 /// The size of the parameter store while training.
-pub(super) fn parameter_bytes(network: &Network) -> usize {
+pub(super) fn parameter_bytes(network: &Network, optimizer: Optimizer) -> usize {
     let packing = Packing::new(network);
-    parameters::scoring_bytes(&packing).iter().chain(&parameters::training_bytes(&packing)).sum()
+    parameters::scoring_bytes(&packing).iter().sum::<usize>() + parameters::training_bytes(&packing, optimizer)
 }
 
 /// The size of an arena that any of `batches` fits in.
@@ -129,7 +129,7 @@ impl Cuda {
         let Resident { gpu, parameters, network, blocks, .. } = &mut self.model;
         gpu.stream.bind()?;
         if task.learns() {
-            parameters.prepare_to_train()?;
+            parameters.prepare_to_train(task.optimizer().unwrap_or_default())?;
         }
         if std::mem::take(&mut parameters.stale) {
             let pack = [plan::pack_launch(&parameters.packing, parameters.addresses)];
@@ -192,6 +192,11 @@ impl Backend for Cuda {
     fn write(&mut self, store: Store, weights: WeightsId, field: Field, values: &[f32]) -> Result<()> {
         self.model.gpu.stream.bind()?;
         self.model.parameters.write(store, weights, &self.model.network.weights[weights], field, values)
+    }
+
+    fn set_updates(&mut self, updates: u64) -> Result<()> {
+        self.model.gpu.stream.bind()?;
+        self.model.parameters.set_updates(updates)
     }
 
     fn start_scoring(&mut self, batch: &Batch, states: &mut [Option<Carried>]) -> Result<PendingScores> {
@@ -262,7 +267,7 @@ impl Backend for Cuda {
         // Any batch has the same all-reduces. Rehearsing them spoils only gradients, which the first pass replaces.
         let mut batch = Batch::new();
         batch.push_at(0, &[0], &[0]);
-        let task = Task::Learn { dropout: false, accumulate: false, update: true };
+        let task = Task::Learn { dropout: false, accumulate: false, update: Some(Optimizer::Nesterov) };
         let mut layout = self.prepare(&batch, task, false)?;
         layout.shape.reduces = true;
         let (plan, _) = self.runner.plan(self.model.context(), &layout)?;

@@ -1,12 +1,13 @@
 //! Where each parameter lives on the device.
 //!
-//! Values, gradients and momentum are three flat f32 arrays with one layout, and a fourth holds the bf16 operands. All
+//! Values, gradients and an optimiser's state are flat f32 arrays with one layout, and one more holds the bf16 operands. All
 //! are padded with zeros, and a gate's parts are interleaved so that they meet in one lane of an epilogue.
 
 use std::ops::Range;
 
 use super::abi::{Address, Matrix, Slab, padded, pitch};
-use crate::tape::Network;
+use crate::backend::optimizer::muon_scale;
+use crate::tape::{Network, WeightsId};
 use crate::tensor::{Field, Weights};
 
 /// The parts of a group of channels take this many rows together.
@@ -54,13 +55,14 @@ fn packed_row(weights: &Weights, output: usize) -> usize {
 impl Packing {
     pub fn new(network: &Network) -> Packing {
         let mut packing = Packing::default();
-        for weights in &network.weights {
-            packing.place(weights);
+        for id in 0..network.weights.len() {
+            packing.place(network, id);
         }
         packing
     }
 
-    fn place(&mut self, weights: &Weights) {
+    fn place(&mut self, network: &Network, id: WeightsId) {
+        let weights = &network.weights[id];
         let rows = weights.parts * padded(weights.width);
         let columns = padded(weights.inputs);
         let tap_pitch = pitch(weights.inputs);
@@ -86,6 +88,8 @@ impl Packing {
             columns: columns as i32,
             pitch: tap_pitch as i32,
             sparse: is_embedding.into(),
+            is_table: network.is_table(id).into(),
+            muon_scale: if network.is_table(id) { 0.0 } else { muon_scale(network, id) },
         };
         if weights.normalized {
             self.slabs.extend((0..weights.outputs()).map(|output| slab(packed_row(weights, output), 1)));
@@ -113,6 +117,11 @@ impl Packing {
 impl Placement {
     pub fn row_len(&self) -> usize {
         self.taps * self.columns
+    }
+
+    /// The matrix's shorter side and its longer one, both padded.
+    pub fn sides(&self) -> (usize, usize) {
+        (self.rows.min(self.row_len()), self.rows.max(self.row_len()))
     }
 
     /// How many rows a slab holds, if they are not weight-normalised.

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::abi::{Address, Matrix, Slab};
+use super::abi::{Address, Matrix, Slab, Span};
 use super::driver::{Memory, Stream};
-use super::packing::Packing;
+use super::packing::{Packing, Placement};
 use super::tiles::{TICKETS, WIDEST_TILE};
-use crate::backend::Store;
+use crate::backend::{Optimizer, Store};
 use crate::error::Result;
 use crate::tape::{MAX_TAILS, WeightsId};
 use crate::tensor::{Field, Weights};
@@ -26,6 +26,13 @@ pub struct Addresses {
     pub momentum: Address,
     pub touched: Address,
     pub statistics: Address,
+    /// The number of updates that have been applied.
+    pub updates: Address,
+    /// This is null until an optimiser uses AdamW.
+    pub squares: Address,
+    /// The rows of each matrix that Muon iterates on, and a row of zeros. They are null until it runs.
+    pub muon_spans: Address,
+    pub muon_zeros: Address,
 }
 
 pub struct Parameters {
@@ -45,9 +52,23 @@ pub fn scoring_bytes(packing: &Packing) -> [usize; 4] {
     [4 * values, Matrix::ELEMENT_BYTES * packing.packed_values, slabs, 4 * BRANCHES * TICKETS]
 }
 
-/// The sizes of `gradients`, `momentum`, `touched` and `statistics`, whose last entry carries the loss between passes.
-pub fn training_bytes(packing: &Packing) -> [usize; 4] {
-    [4 * packing.values, 4 * packing.values, 4 * packing.slabs.len(), 8 * (packing.slabs.len() + 1)]
+/// The sizes of `gradients`, `momentum`, `touched`, `statistics` and `updates`. The last of the statistics carries the
+/// loss between passes.
+fn gradient_bytes(packing: &Packing) -> [usize; 5] {
+    [4 * packing.values, 4 * packing.values, 4 * packing.slabs.len(), 8 * (packing.slabs.len() + 1), 8]
+}
+
+/// The sizes of `muon_spans` and `muon_zeros`.
+fn muon_bytes(packing: &Packing) -> [usize; 2] {
+    let longest_row = packing.placements.iter().map(|placement| placement.sides().0).max().unwrap_or(0);
+    [packing.placements.len() * size_of::<Span>(), Matrix::ELEMENT_BYTES * longest_row]
+}
+
+/// What training with `optimizer` adds to the store.
+pub fn training_bytes(packing: &Packing, optimizer: Optimizer) -> usize {
+    let squares = if optimizer.uses_adamw() { 4 * packing.values } else { 0 };
+    let muon = if optimizer == Optimizer::Muon { muon_bytes(packing).iter().sum() } else { 0 };
+    gradient_bytes(packing).iter().sum::<usize>() + squares + muon
 }
 
 impl Parameters {
@@ -60,16 +81,32 @@ impl Parameters {
         Ok(store)
     }
 
-    pub fn prepare_to_train(&mut self) -> Result<()> {
+    /// Allocates what gradients need, and what `optimizer` does.
+    pub fn prepare_to_train(&mut self, optimizer: Optimizer) -> Result<()> {
+        const PURPOSE: &str = "the optimiser";
         if self.addresses.gradients == 0 {
-            let [gradients, momentum, touched, statistics] =
-                self.allocate(training_bytes(&self.packing), "the optimiser")?;
-            self.addresses = Addresses { gradients, momentum, touched, statistics, ..self.addresses };
+            let [gradients, momentum, touched, statistics, updates] =
+                self.allocate(gradient_bytes(&self.packing), PURPOSE)?;
+            self.addresses = Addresses { gradients, momentum, touched, statistics, updates, ..self.addresses };
+        }
+        if optimizer.uses_adamw() && self.addresses.squares == 0 {
+            [self.addresses.squares] = self.allocate([4 * self.packing.values], PURPOSE)?;
+        }
+        if optimizer == Optimizer::Muon && self.addresses.muon_spans == 0 {
+            let [muon_spans, muon_zeros] = self.allocate(muon_bytes(&self.packing), PURPOSE)?;
+            let span = |placement: &Placement| Span { first: 0, count: placement.sides().0 as i32 };
+            self.stream.upload(muon_spans, &self.packing.placements.iter().map(span).collect::<Vec<_>>())?;
+            self.addresses = Addresses { muon_spans, muon_zeros, ..self.addresses };
         }
         Ok(())
     }
 
-    fn allocate(&mut self, sizes: [usize; 4], purpose: &str) -> Result<[Address; 4]> {
+    pub fn set_updates(&mut self, updates: u64) -> Result<()> {
+        self.prepare_to_train(Optimizer::Nesterov)?;
+        self.stream.upload(self.addresses.updates, &[updates])
+    }
+
+    fn allocate<const N: usize>(&mut self, sizes: [usize; N], purpose: &str) -> Result<[Address; N]> {
         let arrays =
             sizes.iter().map(|&bytes| self.stream.allocate_zeros(bytes, purpose)).collect::<Result<Vec<_>>>()?;
         let addresses = std::array::from_fn(|index| arrays[index].address());
@@ -112,13 +149,16 @@ impl Parameters {
     }
 
     fn locate(&mut self, store: Store, id: WeightsId, field: Field) -> Result<(Address, usize)> {
-        if store != Store::Values {
-            self.prepare_to_train()?;
+        match store {
+            Store::Values => {}
+            Store::Gradients | Store::Momentum => self.prepare_to_train(Optimizer::Nesterov)?,
+            Store::Squares => self.prepare_to_train(Optimizer::AdamW)?,
         }
         let array = match store {
             Store::Values => self.addresses.values,
             Store::Gradients => self.addresses.gradients,
             Store::Momentum => self.addresses.momentum,
+            Store::Squares => self.addresses.squares,
         };
         let range = self.packing.placements[id].range(field);
         Ok((array + 4 * range.start as u64, range.len()))

@@ -8,7 +8,7 @@ use super::plan::plan_without_device;
 use super::target::{Target, h100};
 use crate::backend::profile::KernelTime;
 use crate::backend::tuning::{Card, Tuning};
-use crate::backend::{Device, Kernels, Options, Precision};
+use crate::backend::{Device, Kernels, Optimizer, Options, Precision};
 use crate::data::Batch;
 use crate::error::{Error, Result, ensure};
 use crate::tape::Network;
@@ -25,24 +25,25 @@ pub struct Preview {
     pub bytes: usize,
 }
 
-/// The plan for scoring `batch`, or for a training step with dropout. It is for the GPU that `options` name. With
+/// The plan for scoring `batch`, or for a training step with dropout by `optimizer`. It is for the GPU that `options` name. With
 /// `Device::Auto` it needs no GPU, and is for the tuning table's card or else for an H100.
-pub fn preview(network: &Network, batch: &Batch, learns: bool, options: &Options) -> Result<Preview> {
+pub fn preview(network: &Network, batch: &Batch, optimizer: Option<Optimizer>, options: &Options) -> Result<Preview> {
     let (card, target) = card_and_target(options)?;
-    let task = if learns { Task::Learn { dropout: true, accumulate: false, update: true } } else { Task::Score };
+    let task = optimizer.map_or(Task::Score, |_| Task::Learn { dropout: true, accumulate: false, update: optimizer });
     let layout = Layout::new(network, &target, &Blocks::new(network, &target), batch, task, false);
     let (plan, packing) = plan_without_device(network, &target, &layout);
-    let training = if learns { parameters::training_bytes(&packing) } else { [0; _] };
+    let training = optimizer.map_or(0, |optimizer| parameters::training_bytes(&packing, optimizer));
     Ok(Preview {
         card,
         tuning: target.tuning.map(|table| table.hash()),
-        bytes: plan.arena_bytes + parameters::scoring_bytes(&packing).iter().chain(&training).sum::<usize>(),
+        bytes: plan.arena_bytes + parameters::scoring_bytes(&packing).iter().sum::<usize>() + training,
         launches: plan.launches.into_iter().map(|launch| launch.description).collect(),
     })
 }
 
 fn card_and_target(options: &Options) -> Result<(Card, Target)> {
-    ensure!(options.precision != Precision::F32, "a plan is a GPU's, which computes in bf16 and not in f32");
+    let is_bf16 = matches!(options.precision, Precision::Auto | Precision::Bf16);
+    ensure!(is_bf16, "a plan is a GPU's, which computes in bf16 and not in {}", options.precision.name());
     match options.device {
         Device::Cpu => Err(Error::Invalid("a plan is a GPU's, and the cpu has none: profile it instead".into())),
         Device::Cuda(index) => Gpu::open(index, options).map(|gpu| (gpu.card, gpu.target)),

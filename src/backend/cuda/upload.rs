@@ -10,6 +10,7 @@ use super::abi::{Address, Cluster, LstmStep, Settings, Span, StatePair};
 use super::layout::{Layout, PlanShape};
 use super::parts::Parts;
 use super::tails::TailLists;
+use crate::backend::optimizer::ADAMW_EPSILON;
 use crate::backend::{Dropout, Learn};
 use crate::data::Batch;
 use crate::tape::{MAX_TAILS, Network};
@@ -181,6 +182,10 @@ impl Upload {
             settings.momentum = update.momentum;
             settings.clip = update.clip;
             settings.weight_decay = update.weight_decay;
+            settings.table_lr = update.lr * update.table_lr_scale;
+            settings.betas = update.betas;
+            settings.log_betas = update.betas.map(f32::ln);
+            settings.epsilon = ADAMW_EPSILON;
         }
         self.settings.of(bytes)[0] = settings;
 

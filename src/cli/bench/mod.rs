@@ -9,7 +9,8 @@ mod peak;
 mod throughput;
 
 use clap::builder::RangedU64ValueParser;
-use gcnn::bench::{Budget, Task};
+use gcnn::bench::Budget;
+use gcnn::bench::throughput::Workload;
 use gcnn::{Build, DeviceInfo, Result};
 use serde_json::{Value, json};
 
@@ -36,7 +37,7 @@ pub(super) struct Args {
 enum Benchmark {
     /// Time training steps: forward with dropout 0.2, backward and the update
     #[command(after_help = throughput::TRAIN_EXAMPLES)]
-    Train(throughput::Args),
+    Train(throughput::TrainArgs),
     /// Time the scoring of batches
     #[command(after_help = throughput::SCORE_EXAMPLES)]
     Score(throughput::Args),
@@ -48,8 +49,8 @@ enum Benchmark {
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     match args.benchmark {
-        Benchmark::Train(args) => throughput::run(Task::Train, args, output),
-        Benchmark::Score(args) => throughput::run(Task::Score, args, output),
+        Benchmark::Train(args) => throughput::run(Workload::Training(args.optimizer), args.common, output),
+        Benchmark::Score(args) => throughput::run(Workload::Scoring, args, output),
         Benchmark::Kernel(args) => kernel::run(args, output),
         Benchmark::Latency(args) => latency::run(args, output),
         Benchmark::Peak(args) => peak::run(args, output),

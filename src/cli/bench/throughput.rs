@@ -1,8 +1,8 @@
 //! `gcnn bench train` and `gcnn bench score`.
 
-use gcnn::bench::throughput::random_engine;
+use gcnn::bench::throughput::{Workload, random_engine};
 use gcnn::bench::{Preview, Size, Task, Timing, Tokens, fuses_blocks, preview};
-use gcnn::{Build, Network, Options, Result};
+use gcnn::{Build, Network, Optimizer, Options, Result};
 use serde_json::{Value, json};
 
 use super::launches::{megabytes, profile_table};
@@ -51,7 +51,17 @@ pub(super) struct Args {
     device: DeviceArgs,
 }
 
-pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
+#[derive(clap::Args)]
+pub(super) struct TrainArgs {
+    /// How each step changes the parameters
+    #[arg(long, value_enum, default_value_t)]
+    pub optimizer: Optimizer,
+    #[command(flatten)]
+    pub common: Args,
+}
+
+pub(super) fn run(workload: Workload, args: Args, output: &mut Output) -> Result<()> {
+    let task = workload.optimizer().map_or(Task::Score, |_| Task::Train);
     let size = Size { batch: args.batch, length: args.length };
     size.check()?;
     let subject = args.subject.resolve()?;
@@ -64,15 +74,18 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
         "preset": subject.preset.map(|preset| preset.name), "shape": subject.config,
         "vocab_size": vocab_size, "parameters": network.parameter_count(),
     });
+    if let Some(optimizer) = workload.optimizer() {
+        record["optimizer"] = json!(optimizer);
+    }
     if args.plan {
-        return show_plan(task, &network, size, &options, record, output);
+        return show_plan(workload, &network, size, &options, record, output);
     }
     let mut engine = random_engine(network.clone(), &options)?;
     let info = engine.device().clone();
     announce(&info);
 
     let budget = args.budget.budget();
-    let measured = task.measure(&mut engine, size, budget)?;
+    let measured = workload.measure(&mut engine, size, budget)?;
     let Timing { median: seconds, spread, runs: repeats, .. } = measured.timing;
     let peak_bytes = engine.peak_bytes();
     let speed = size.tokens() as f64 / seconds;
@@ -103,19 +116,19 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
     ];
     // The CPU has no second processor to overlap with, and one batch has no next.
     if info.device != "cpu" && repeats > 1 {
-        let pipelined = task.measure_pipelined(&mut engine, size, repeats)?;
+        let pipelined = workload.measure_pipelined(&mut engine, size, repeats)?;
         record["pipelined_seconds"] = pipelined.into();
         let speed = rounded(size.tokens() as f64 / pipelined);
         lines.push(format!("{} and {speed} tokens/s with the next batch built meanwhile", duration(pipelined)));
     }
 
     // Only a profile shows whether a plan for scoring fuses blocks.
-    let launches = if args.profile || task == Task::Score { task.profile(&mut engine, size)? } else { Vec::new() };
+    let launches = if args.profile || task == Task::Score { workload.profile(&mut engine, size)? } else { Vec::new() };
     drop(engine);
     if fuses_blocks(&launches) {
         options.fuse_blocks = Some(false);
         let mut engine = random_engine(network, &options)?;
-        let unfused = task.measure(&mut engine, size, budget)?.timing.median;
+        let unfused = workload.measure(&mut engine, size, budget)?.timing.median;
         record["unfused_seconds"] = unfused.into();
         lines.push(format!(
             "{} without fused bottleneck blocks, {} as long",
@@ -137,7 +150,7 @@ pub(super) fn run(task: Task, args: Args, output: &mut Output) -> Result<()> {
 }
 
 fn show_plan(
-    task: Task,
+    workload: Workload,
     network: &Network,
     size: Size,
     options: &Options,
@@ -145,7 +158,7 @@ fn show_plan(
     output: &mut Output,
 ) -> Result<()> {
     let batch = Tokens::new(network.vocab_size()).batch(size);
-    let Preview { card, tuning, launches, bytes } = preview(network, &batch, task == Task::Train, options)?;
+    let Preview { card, tuning, launches, bytes } = preview(network, &batch, workload.optimizer(), options)?;
     let fits = bytes <= card.memory_bytes;
     let Build { version, commit, .. } = Build::current();
     let plan = json!({

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use autodiff::{Graph, Var};
 use gates::{Curve, Formula};
 pub use masks::Masks;
-pub use optimizer::Optimizer;
+pub use optimizer::{Optimizer, is_hidden_matrix};
 
 use super::support::{Design, Operation, Output, Sequence, Tensors, Values};
 

@@ -1,15 +1,56 @@
 //! Checks of the oracle and of the comparison, on which all other cases rest.
 
-use super::{Masks, Pass};
+use super::{Masks, Optimizer, Pass, is_hidden_matrix};
 use crate::suite::support::compare::{Tolerance, assert_relative, difference};
-use crate::suite::support::{Design, GATES, Random, Sequence, Specimen, Values};
+use crate::suite::support::{Design, GATES, Random, Sequence, Specimen, Tensors, Values, change, fixtures_folder};
 
-pub const ALL: [(&str, fn()); 4] = [
+pub const ALL: [(&str, fn()); 5] = [
+    ("optimizers_match_pytorchs", optimizers_match_pytorchs),
     ("gradients_match_finite_differences", gradients_match_finite_differences),
     ("probabilities_sum_to_one", probabilities_sum_to_one),
     ("masks_drop_their_share", masks_drop_their_share),
     ("comparison_sees_small_faults", comparison_sees_small_faults),
 ];
+
+/// What `make_optimizers.py` has recorded.
+#[derive(serde::Deserialize)]
+struct PyTorchSteps {
+    rates: Vec<f32>,
+    table_lr_scale: f32,
+    momentum: f32,
+    betas: [f32; 2],
+    weight_decay: f32,
+    start: Tensors,
+    gradients: Vec<Tensors>,
+    adamw: Tensors,
+    muon: Tensors,
+}
+
+fn optimizers_match_pytorchs() {
+    let file = std::fs::read(fixtures_folder().join("optimizers.json")).unwrap();
+    let recorded: PyTorchSteps = serde_json::from_slice(&file).unwrap();
+    for (kind, expected) in [(gcnn::Optimizer::AdamW, &recorded.adamw), (gcnn::Optimizer::Muon, &recorded.muon)] {
+        let mut step = gcnn::Step::default();
+        step.optimizer = kind;
+        step.table_lr_scale = recorded.table_lr_scale;
+        step.momentum = recorded.momentum;
+        step.betas = recorded.betas;
+        step.weight_decay = recorded.weight_decay;
+        step.clip = 0.0;
+        let mut optimizer = Optimizer::default();
+        let mut parameters = recorded.start.clone();
+        for (&lr, gradients) in recorded.rates.iter().zip(&recorded.gradients) {
+            step.lr = lr;
+            optimizer.update(&mut parameters, gradients, &step);
+        }
+        let actual = change(&recorded.start, &parameters);
+        for (name, expected) in change(&recorded.start, expected) {
+            // PyTorch iterates in bf16.
+            let tolerance = if kind == gcnn::Optimizer::Muon && is_hidden_matrix(&name) { 0.03 } else { 1e-6 };
+            assert_eq!(difference(&actual[&name], &expected, tolerance), None, "{kind}, {name}");
+        }
+    }
+}
 
 fn every_operation(cutoffs: &[usize]) -> Specimen {
     let mut design = Design::new(11, cutoffs);

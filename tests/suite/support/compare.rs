@@ -14,13 +14,17 @@ pub struct Tolerance {
     pub loss: f64,
     /// The relative error of the gradient's norm.
     pub grad_norm: f64,
+    /// The error of a step along Muon's direction, as for `gradient`.
+    pub direction: f64,
 }
 
 impl Tolerance {
-    pub const F32: Tolerance = Tolerance { logprob: 1e-4, gradient: 1e-4, loss: 1e-4, grad_norm: 1e-3 };
-    pub const INT16: Tolerance = Tolerance { logprob: 0.01, gradient: 4e-3, loss: 2e-4, grad_norm: 6e-3 };
+    pub const F32: Tolerance =
+        Tolerance { logprob: 1e-4, gradient: 1e-4, loss: 1e-4, grad_norm: 1e-3, direction: 1e-3 };
+    pub const INT16: Tolerance =
+        Tolerance { logprob: 0.01, gradient: 4e-3, loss: 2e-4, grad_norm: 6e-3, direction: 1e-2 };
     pub const INT8: Tolerance = Tolerance { logprob: 0.25, ..Tolerance::BF16 };
-    pub const BF16: Tolerance = Tolerance { logprob: 0.1, gradient: 4e-2, loss: 2e-3, grad_norm: 6e-2 };
+    pub const BF16: Tolerance = Tolerance { logprob: 0.1, gradient: 4e-2, loss: 2e-3, grad_norm: 6e-2, direction: 0.1 };
 }
 
 /// A piece of a tensor averages over fewer rounding errors than the whole, so it may be this many times further off.

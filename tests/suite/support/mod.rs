@@ -15,7 +15,7 @@ pub use random::{Random, Sequence, batch};
 pub use specimen::{Specimen, parameter_bits, read_gradients, read_parameters, write_parameters};
 
 /// A parameter or its gradient, in the shape that it has in a model's file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Deserialize)]
 pub struct Values {
     pub shape: Vec<usize>,
     pub data: Vec<f64>,
@@ -45,6 +45,15 @@ fn folder(variable: &str, default: &str) -> PathBuf {
         Some(path) => path.into(),
         None => Path::new(env!("CARGO_MANIFEST_DIR")).join(default),
     }
+}
+
+/// What has been added to each of `before`.
+pub fn change(before: &Tensors, after: &Tensors) -> Tensors {
+    let subtract = |(name, after): (&String, &Values)| {
+        let data = after.data.iter().zip(&before[name].data).map(|(after, before)| after - before).collect();
+        (name.clone(), Values { shape: after.shape.clone(), data })
+    };
+    after.iter().map(subtract).collect()
 }
 
 pub fn widen(values: &[f32]) -> Vec<f64> {

@@ -15,6 +15,7 @@ pub struct Platform {
     pub variants: Vec<Setup>,
     /// The same at a precision that does not learn.
     pub for_scoring: Vec<Setup>,
+    usual: Vec<Setup>,
 }
 
 /// Options whose precision is explicit.
@@ -33,6 +34,7 @@ impl Platform {
         let force = |name: &str| automatic.with(|options| options.variant = Some(name.into()));
         let mut variants: Vec<Setup> = names.iter().copied().map(force).collect();
         let mut for_scoring = Vec::new();
+        let mut usual = vec![automatic.clone()];
         if device == Device::Cpu {
             let all_in =
                 |precision| names.iter().map(move |name| force(name).with(|options| options.precision = precision));
@@ -44,8 +46,12 @@ impl Platform {
             variants.retain(has_own_floats);
             variants.extend(all_in(Precision::Int16));
             for_scoring.extend(all_in(Precision::Int8));
+            for setup in all_in(Precision::Auto) {
+                let chosen = Engine::new(Design::typical().network()?, &setup.0)?.precision();
+                usual.push(setup.with(|options| options.precision = chosen));
+            }
         }
-        Ok(Platform { variants, for_scoring, automatic })
+        Ok(Platform { variants, for_scoring, usual, automatic })
     }
 
     /// Whether these are Hopper's own kernels.
@@ -53,10 +59,11 @@ impl Platform {
         self.variants.iter().any(|setup| setup.0.variant.as_ref().is_some_and(|name| name.starts_with("sm90")))
     }
 
-    /// What most cases run on. A CPU's variants share no kernel, so each gets every case; a GPU's differ only in their
-    /// tiles, and are too slow on a simulator for that.
+    /// What most cases run on. A GPU's variants differ only in their tiles, and are too slow on a simulator for that. A
+    /// CPU's have kernels of their own, so each gets every case in the format that it would choose, and the fastest does
+    /// in f32 too.
     pub fn usual(&self) -> &[Setup] {
-        if self.automatic.0.device == Device::Cpu { &self.variants } else { std::slice::from_ref(&self.automatic) }
+        &self.usual
     }
 }
 

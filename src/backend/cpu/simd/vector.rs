@@ -20,6 +20,7 @@ const EXPONENT_ROUNDER: f32 = ROUNDER + 127.0;
 
 /// Polynomials for 2ˣ from −½ to ½, highest power first. They are exact at 0, and elsewhere have the least relative
 /// error that their degree allows: 1e-7 for this one.
+#[expect(clippy::approx_constant, reason = "a fitted coefficient, which is only near ln 2")]
 pub(in crate::backend::cpu) const FINE_SERIES: [f32; 6] =
     [0.001_326_473_5, 0.009_671_518, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
 /// Its error is 1e-4, which is a fortieth of bf16's rounding.

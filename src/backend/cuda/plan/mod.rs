@@ -7,6 +7,7 @@ mod cluster;
 mod conv;
 mod embedding;
 mod lstm;
+mod muon;
 mod narrow_tail;
 mod planner;
 mod product;

@@ -1,13 +1,13 @@
 //! Launches of the matrix product: the tile, the split, and an account of the work.
 
-use super::planner::{Planner, Rows, row_bytes};
+use super::planner::{Planner, Rows, row_bytes, traffic};
 use crate::backend::cuda::abi::{Address, BackpropArgs, Gemm, Matrix, WgradArgs};
 use crate::backend::cuda::cost::{Estimate, Problem};
 use crate::backend::cuda::driver::Grid;
 use crate::backend::cuda::kernels::{Epilogue, Kernel};
 use crate::backend::cuda::target::Tiling;
 use crate::backend::cuda::tiles::{Form, MainLoop, ProductKind, Tile};
-use crate::backend::profile::{Pass, Variants, Work};
+use crate::backend::profile::{KernelTime, Pass, Variants, Work};
 use crate::backend::tuning::Choice;
 use crate::tape::WeightsId;
 use crate::tensor::Field;
@@ -122,25 +122,56 @@ impl Planner<'_> {
     }
 
     pub(super) fn launch(&mut self, product: &Product, epilogue: Epilogue) {
+        let pass = match product.kind.form() {
+            Form::Forward => Pass::Forward,
+            Form::Dgrad => Pass::Dgrad,
+            Form::Wgrad => Pass::Wgrad,
+        };
+        let work = self.product_work(product, &epilogue);
+        let variants = self.variants(product);
+        self.push_product(product, epilogue, pass, work).variants = Some(variants);
+    }
+
+    /// Launches a product of two matrices of the update of `weights`. A forward epilogue takes `a · bᵀ`, and a backward
+    /// one `a · b`. No tuning table knows these, so the formula picks their tiles.
+    pub(super) fn multiply_for_update(
+        &mut self,
+        weights: WeightsId,
+        rows: Rows,
+        a: Matrix,
+        b: Matrix,
+        epilogue: Epilogue,
+    ) {
+        let kind = epilogue.kind();
+        let columns = if kind.form() == Form::Forward { b.rows } else { b.columns };
+        let gemm = Gemm { a, b, tokens: rows.span, columns, taps: 1, tap_pitch: b.pitch, ..Gemm::default() };
+        // Their epilogues have no dropout and keep no pre-activations, as in scoring.
+        let problem = problem(kind, false, &gemm, rows.capacity);
+        let (tile, splits) = self.context.target.choose(&problem, rows.capacity, &self.key("muon", weights, rows));
+        let gemm = Gemm { splits: splits as i32, ..gemm };
+        let product = Product { tile, gemm, weights, kind, learns: false, rows, has_company: self.branches.open > 0 };
+        let flops = 2 * (problem.rows * problem.columns * problem.depth) as u64;
+        let bytes = a.bytes() + b.bytes() + Matrix::ELEMENT_BYTES * problem.rows * problem.columns;
+        self.push_product(
+            &product,
+            epilogue,
+            Pass::Update,
+            Work { flops, issued_flops: flops, ..traffic(bytes, bytes) },
+        );
+    }
+
+    fn push_product(&mut self, product: &Product, epilogue: Epilogue, pass: Pass, work: Work) -> &mut KernelTime {
         let Product { tile, gemm, weights, kind, rows, .. } = *product;
         assert_eq!(kind, epilogue.kind());
         let jobs = product.problem(rows.capacity).tiles(tile) * gemm.splits as usize;
         let partial_bytes = jobs * product.partial_bytes();
         let partials = if partial_bytes > 0 { self.arena.take(partial_bytes) } else { 0 };
         let kernel = Kernel::Product(tile, Gemm { partials, tickets: self.tickets(), ..gemm }, epilogue);
-        let pass = match kind.form() {
-            Form::Forward => Pass::Forward,
-            Form::Dgrad => Pass::Dgrad,
-            Form::Wgrad => Pass::Wgrad,
-        };
-        let grid = product.grid(jobs, self.context.target.sm_count);
-        let work = self.product_work(product, &epilogue);
-        let variants = self.variants(product);
-        let description = self.push(kernel, grid, Some(weights), pass, work);
-        description.variants = Some(variants);
         if partials != 0 {
+            // Only later launches can be given this memory.
             self.release(partials);
         }
+        self.push(kernel, product.grid(jobs, self.context.target.sm_count), Some(weights), pass, work)
     }
 
     fn variants(&self, product: &Product) -> Variants {

@@ -74,6 +74,7 @@ impl Planner<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::Optimizer;
     use crate::backend::cuda::blocks::Blocks;
     use crate::backend::cuda::kernels::Launch;
     use crate::backend::cuda::layout::{Layout, PlanShape, Task};
@@ -92,7 +93,7 @@ mod tests {
                 for _ in 0..tokens {
                     batch.push(&[2; 16], &[5; 16]).unwrap();
                 }
-                let task = Task::Learn { dropout: true, accumulate: false, update: true };
+                let task = Task::Learn { dropout: true, accumulate: false, update: Some(Optimizer::Nesterov) };
                 let mut layout = Layout::new(&network, &target, &Blocks::new(&network, &target), &batch, task, false);
                 layout.shape = PlanShape { reduces: true, ..layout.shape };
                 let (plan, packing) = plan_without_device(&network, &target, &layout);

@@ -7,7 +7,7 @@ use crate::backend::cuda::plan::plan_without_device;
 use crate::backend::cuda::preview::{Preview, preview};
 use crate::backend::cuda::target::Target;
 use crate::backend::profile::KernelTime;
-use crate::backend::{Options, flops};
+use crate::backend::{Optimizer, Options, flops};
 use crate::bench::{Size, Tokens};
 use crate::data::Batch;
 use crate::model::Preset;
@@ -23,7 +23,8 @@ fn batch(network: &Network, batch: usize, length: usize) -> Batch {
 }
 
 fn plan_for_h100(network: &Network, batch: &Batch, learns: bool) -> (Vec<KernelTime>, usize) {
-    let Preview { launches, bytes, .. } = preview(network, batch, learns, &Options::default()).unwrap();
+    let Preview { launches, bytes, .. } =
+        preview(network, batch, learns.then_some(Optimizer::Nesterov), &Options::default()).unwrap();
     (launches, bytes)
 }
 
@@ -146,7 +147,7 @@ fn launches_that_run_side_by_side_write_different_memory() {
     let network = network("gcnn-14");
     for (hopper, sequences) in [(true, 1), (true, 8), (false, 1), (false, 8)] {
         let target = Target { hopper, branches: Some(true), ..Target::h100() };
-        let task = Task::Learn { dropout: true, accumulate: false, update: true };
+        let task = Task::Learn { dropout: true, accumulate: false, update: Some(Optimizer::Nesterov) };
         let batch = batch(&network, sequences, 200);
         let layout = Layout::new(&network, &target, &Blocks::new(&network, &target), &batch, task, false);
         let launches = plan_without_device(&network, &target, &layout).0.launches;

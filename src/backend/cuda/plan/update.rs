@@ -1,6 +1,7 @@
 //! The launches that end a backward pass, and the one that makes the bf16 copy after the host has written parameters.
 
 use super::planner::{Planner, traffic};
+use crate::backend::Optimizer;
 use crate::backend::cuda::abi::UpdateArgs;
 use crate::backend::cuda::kernels::{Kernel, Launch};
 use crate::backend::cuda::packing::{Packing, Placement};
@@ -9,9 +10,22 @@ use crate::backend::profile::{KernelTime, Pass, Work};
 use crate::tensor::Field;
 
 fn store_args(packing: &Packing, addresses: Addresses) -> UpdateArgs {
-    let Addresses { values, packed, slabs, gradients, momentum, touched, statistics, .. } = addresses;
+    let Addresses { values, packed, slabs, gradients, momentum, squares, touched, statistics, updates, .. } = addresses;
     let slab_count = packing.slabs.len() as i32;
-    UpdateArgs { slabs, slab_count, values, gradients, momentum, packed, touched, statistics, settings: 0, report: 0 }
+    UpdateArgs {
+        slabs,
+        slab_count,
+        values,
+        gradients,
+        momentum,
+        squares,
+        packed,
+        touched,
+        statistics,
+        updates,
+        settings: 0,
+        report: 0,
+    }
 }
 
 pub fn pack_launch(packing: &Packing, addresses: Addresses) -> Launch {
@@ -32,7 +46,7 @@ impl Planner<'_> {
     }
 
     /// Ends a backward pass: with the update, or by keeping its loss for the next pass.
-    pub(super) fn end_pass(&mut self, updates: bool) {
+    pub(super) fn end_pass(&mut self, update: Option<Optimizer>) {
         let args = self.update_args();
         if self.accumulates() {
             self.push(Kernel::Update("add_loss", args), 1, None, Pass::Update, Work::default());
@@ -40,17 +54,19 @@ impl Planner<'_> {
         if self.shape.reduces {
             self.reduce_flags_and_loss();
         }
-        if updates {
-            self.update();
+        if let Some(optimizer) = update {
+            self.update(optimizer);
         } else {
             self.push(Kernel::Update("keep_loss", args), 1, None, Pass::Update, Work::default());
         }
     }
 
-    fn update(&mut self) {
+    fn update(&mut self, optimizer: Optimizer) {
+        let network = self.context.network;
+        let mut directions = Work::default();
         let mut norms = Work::default();
         let mut step = Work::default();
-        for (weights, placement) in self.context.network.weights.iter().zip(&self.context.packing.placements) {
+        for (id, (weights, placement)) in network.weights.iter().zip(&self.context.packing.placements).enumerate() {
             // The true values are needed, and the padded ones are issued.
             let values = weights.len(Field::Matrix);
             let padded_values = placement.rows * placement.row_len();
@@ -69,13 +85,27 @@ impl Planner<'_> {
                 traffic(needed, issued)
             };
             norms += sweep(if weights.normalized { 4 } else { 0 });
-            // The values and the momentum are each read and written.
-            step += sweep(16 + packed_bytes);
+            // The values, and each array that the optimiser keeps, are read and written.
+            if optimizer.orthogonalizes(network, id) {
+                directions += sweep(16);
+                step += sweep(8 + packed_bytes);
+            } else {
+                step += sweep(if optimizer.uses_adamw() { 24 } else { 16 } + packed_bytes);
+            }
         }
         let args = self.update_args();
         let slabs = self.context.packing.slabs.len();
         self.push(Kernel::Update("norms", args), slabs, None, Pass::Update, norms);
         self.push(Kernel::Update("clip", args), 1, None, Pass::Update, traffic(0, 8 * slabs));
-        self.push(Kernel::Update("step", args), slabs, None, Pass::Update, step);
+        let pass = match optimizer {
+            Optimizer::Nesterov => "step",
+            Optimizer::AdamW => "adamw",
+            Optimizer::Muon => {
+                self.push(Kernel::Update("directions", args), slabs, None, Pass::Update, directions);
+                self.orthogonalize_all();
+                "muon"
+            }
+        };
+        self.push(Kernel::Update(pass, args), slabs, None, Pass::Update, step);
     }
 }
