@@ -2,7 +2,8 @@
 //!
 //! - [`train::Job`] takes a text to a saved model, as `gcnn train` does.
 //! - [`Model`] loads a trained model, and scores, evaluates, generates and keeps [`State`]s for decoders.
-//! - [`data`] prepares text, and [`import_fairseq`] reads another program's model.
+//! - [`WordScorer`] serves a speech decoder, and [`rescore`] picks from its n-best lists.
+//! - [`data`] prepares text. [`import_fairseq`] and [`export_fairseq`] read and write another program's model.
 //! - [`Tape`] records a model of your own, which an [`Engine`] scores and trains.
 //! - [`bench`](mod@bench) and [`doctor`] measure and check a device.
 //!
@@ -40,9 +41,9 @@ pub use backend::tuning::{Build, TuningInfo};
 pub use backend::{Device, DeviceInfo, Engine, Kernels, Optimizer, Options, Precision, Step, StepReport};
 pub use error::{Conflict, Error, Occupant, Remedy, Result};
 pub use infer::{
-    Evaluation, Generated, Generator, Label, Line, Oov, Sampling, Score, ScoredText, Scoring, State, TextScores,
-    TextToEvaluate, TextToScore,
+    Evaluation, Generated, Generator, Label, Line, Oov, Prefix, Sampling, Score, ScoredText, Scoring, State,
+    TextScores, TextToEvaluate, TextToScore, WordScorer, rescore,
 };
-pub use model::{Config, Description, Layer, Layers, Model, Preset, ShapeChanges, import_fairseq};
+pub use model::{Config, Description, Layer, Layers, Model, Preset, ShapeChanges, export_fairseq, import_fairseq};
 pub use tape::{Gate, Network, Tape};
 pub use tensor::{Array, Tensor};

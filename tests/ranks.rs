@@ -25,7 +25,7 @@ const LSTM: &str = "--lstm 32 --window 8";
 /// In bf16, for a loss near 5 and a gradient's norm.
 const ROUNDING: f64 = 0.01;
 
-const TESTS: [(&str, Needs, fn()); 15] = [
+const TESTS: [(&str, Needs, fn()); 16] = [
     ("accumulated_passes_follow_one_pass", Needs::OneGpu, accumulated_passes_follow_one_pass),
     ("what_cannot_fit_is_refused", Needs::OneGpu, what_cannot_fit_is_refused),
     ("missing_gpus_and_nccl_are_named", Needs::TwoGpus, missing_gpus_and_nccl_are_named),
@@ -35,6 +35,7 @@ const TESTS: [(&str, Needs, fn()); 15] = [
     ("a_rank_without_tokens_takes_part", Needs::TwoGpus, a_rank_without_tokens_takes_part),
     ("a_tied_embedding_is_summed_once", Needs::TwoGpus, a_tied_embedding_is_summed_once),
     ("muon_on_two_ranks_follows_one", Needs::TwoGpus, muon_on_two_ranks_follows_one),
+    ("ranks_agree_on_the_steps_that_fit_a_time", Needs::TwoGpus, ranks_agree_on_the_steps_that_fit_a_time),
     ("lanes_resume_on_any_number_of_gpus", Needs::TwoGpus, lanes_resume_on_any_number_of_gpus),
     ("a_signal_to_one_rank_saves_all", Needs::TwoGpus, a_signal_to_one_rank_saves_all),
     ("a_dead_rank_ends_the_other", Needs::TwoGpus, a_dead_rank_ends_the_other),
@@ -176,6 +177,12 @@ fn muon_on_two_ranks_follows_one() {
     run("parts", "--device cuda --steps 2").succeeded();
     run("parts", "--device cuda --steps 4 --resume").succeeded();
     runs::assert_same_run(&scratch, ["alone", "parts"]);
+}
+
+fn ranks_agree_on_the_steps_that_fit_a_time() {
+    let scratch = corpus();
+    let summary = assert_two_equal_ranks(train(&scratch, "run", &format!("{GCNN} --gpus 2 --time 1s")));
+    assert_eq!(summary["steps"], scratch.json("run/recipe.json")["recipe"]["steps"]);
 }
 
 fn what_cannot_fit_is_refused() {

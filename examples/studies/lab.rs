@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use gcnn::data::{Dataset, SplitName};
 use gcnn::train::{Ending, Event, Run};
 use gcnn::{Config, Error, Model, Options, Scoring};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -109,6 +110,19 @@ impl<'a> Lab<'a> {
         folder::read_json(&path)
     }
 
+    /// The time of a step of a finished run, from the median of the rates that it has logged.
+    pub fn step_seconds(&self, variant: &Variant, lr: f32, seed: u64) -> Result<f64> {
+        #[derive(Deserialize)]
+        struct Pace {
+            tokens_per_second: f64,
+        }
+        let folder = self.folder(variant, lr, seed);
+        let mut rates: Vec<f64> = metrics::<Pace>(&folder)?.iter().map(|pace| pace.tokens_per_second).collect();
+        rates.sort_by(f64::total_cmp);
+        let median = rates.get(rates.len() / 2).ok_or_else(|| about(&folder)("has logged no step"))?;
+        Ok(self.settings.batch_tokens as f64 / median)
+    }
+
     fn folder(&self, variant: &Variant, lr: f32, seed: u64) -> PathBuf {
         self.runs.join(variant.name()).join(format!("lr{lr}-seed{seed}"))
     }
@@ -124,8 +138,8 @@ impl<'a> Lab<'a> {
             if is_hopeless || (self.must_stop)() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         let (summary, curve) = match summary {
-            Err(Error::Diverged { .. }) => (None, curve(&folder)?),
-            summary => (Some(summary?), curve(&folder)?),
+            Err(Error::Diverged { .. }) => (None, metrics::<Point>(&folder)?),
+            summary => (Some(summary?), metrics::<Point>(&folder)?),
         };
         // From the curve, since an earlier process may have been killed between that validation and the outcome.
         let summary = summary.filter(|_| !curve.iter().any(|point| self.is_hopeless(point.valid_perplexity)));
@@ -150,8 +164,8 @@ impl<'a> Lab<'a> {
     }
 }
 
-/// The validations of the run in `folder`, those of earlier processes included.
-fn curve(folder: &Path) -> Result<Vec<Point>> {
+/// The lines of one kind in the metrics of the run in `folder`, those of earlier processes included.
+fn metrics<Line: DeserializeOwned>(folder: &Path) -> Result<Vec<Line>> {
     let path = folder.join("metrics.jsonl");
     let metrics = fs::read_to_string(&path).map_err(about(&path))?;
     Ok(metrics.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())

@@ -1,7 +1,7 @@
 //! Repeats the paper's studies on any prepared data, and writes tables and plots. `docs/results.md` has some results.
 //!
 //!     gcnn prepare --train train.txt --valid valid.txt --test test.txt --out data
-//!     cargo run --release --example studies -- data gates context training lstm --out runs/studies
+//!     cargo run --release --example studies -- data gates context training lstm optimizers --out runs/studies
 //!
 //! The same command goes on where an earlier one stopped.
 

@@ -36,6 +36,9 @@ pub struct Row {
     pub tried: Vec<Outcome>,
     /// One for each seed, at that rate.
     pub runs: Vec<Outcome>,
+    /// The time of a step, in the study that plots against time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step_seconds: Option<f64>,
 }
 
 impl Report<'_> {
@@ -48,6 +51,7 @@ impl Report<'_> {
             Study::Context => self.contexts(),
             Study::Training => self.curves("Weight normalisation and clipping"),
             Study::Lstm => self.curves("A GCNN and an LSTM of equal size"),
+            Study::Optimizers => self.curves("Optimisers and blocks at equal parameter counts"),
         };
         chart.save(&out.join(format!("{name}.svg")))?;
         if !self.latency.is_empty() {
@@ -117,13 +121,16 @@ impl Report<'_> {
             let runs: Vec<&Outcome> = row.runs.iter().filter(|run| run.valid_perplexity.is_some()).collect();
             let points = runs.first()?.curve.iter().map(|point| {
                 let same_step = runs.iter().flat_map(|run| &run.curve).filter(|other| other.step == point.step);
-                (point.step as f64, mean(&Vec::from_iter(same_step.map(|other| other.valid_perplexity))))
+                (
+                    point.step as f64 * row.step_seconds.unwrap_or(1.0),
+                    mean(&Vec::from_iter(same_step.map(|other| other.valid_perplexity))),
+                )
             });
             Some(Curve { label: row.label.clone(), points: points.collect(), dotted: true })
         });
         Chart {
             title: format!("{title}: the mean over seeds"),
-            x: Axis { label: "updates", logarithmic: false },
+            x: Axis { label: if self.study == Study::Optimizers { "seconds" } else { "updates" }, logarithmic: false },
             y: Axis { logarithmic: true, ..PERPLEXITY },
             curves: curves.collect(),
         }

@@ -1,7 +1,7 @@
-//! The four studies: which variants each compares, and how it tunes them.
+//! The five studies: which variants each compares, and how it tunes them.
 
-use gcnn::Gate;
 use gcnn::data::Mode;
+use gcnn::{Gate, Optimizer};
 use serde::Serialize;
 
 use crate::lab::{Lab, Outcome};
@@ -26,6 +26,10 @@ const AIDS: [(&str, bool, bool); 4] = [
     ("no clipping", true, false),
     ("neither", false, false),
 ];
+const OPTIMIZERS: [(&str, Optimizer); 3] =
+    [("Nesterov", Optimizer::Nesterov), ("AdamW", Optimizer::AdamW), ("Muon", Optimizer::Muon)];
+/// The study of optimisers uses the momentum that suits short runs.
+const SHORT_MOMENTUM: f32 = 0.9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -38,6 +42,8 @@ pub enum Study {
     Training,
     /// A GCNN and an LSTM, each at its best rate and momentum; they are timed anew on every call
     Lstm,
+    /// The paper's blocks, projected blocks and an LSTM, each under three optimisers at its best rate, against time
+    Optimizers,
 }
 
 /// Which runs are wanted. A change keeps those that are done.
@@ -47,7 +53,7 @@ pub struct Scope {
     /// Runs of each variant at its chosen rate
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = up_to(1000))]
     pub seeds: usize,
-    /// The mode of `gates`, `training` and `lstm`
+    /// The mode of all studies but `context`
     #[arg(long, value_enum, default_value_t = Mode::Sentence)]
     pub mode: Mode,
     /// The contexts of `context`, in tokens
@@ -87,6 +93,15 @@ impl Study {
                 AIDS.map(|(label, weight_norm, clips)| (label.into(), Variant { weight_norm, clips, ..base })).into()
             }
             Study::Lstm => vec![("GCNN".into(), base), ("LSTM".into(), Variant { body: Body::Lstm, ..base })],
+            Study::Optimizers => {
+                let bodies = [("plain blocks", base.body), ("projected blocks", Body::Projected), ("LSTM", Body::Lstm)];
+                let under_each = |(blocks, body)| {
+                    OPTIMIZERS.map(|(name, optimizer)| {
+                        (format!("{blocks}, {name}"), Variant { body, optimizer, momentum: SHORT_MOMENTUM, ..base })
+                    })
+                };
+                bodies.into_iter().flat_map(under_each).collect()
+            }
         }
     }
 
@@ -95,7 +110,7 @@ impl Study {
         let mut winners = Vec::new();
         for (label, variant) in self.variants(lab.settings, scope) {
             let tried = match self {
-                Study::Gates | Study::Training => tune(lab, &[variant])?,
+                Study::Gates | Study::Training | Study::Optimizers => tune(lab, &[variant])?,
                 Study::Context => tune(lab, &[lab.settings.base(variant.mode)])?,
                 Study::Lstm => {
                     tune(lab, &Vec::from_iter(scope.momenta.iter().map(|&momentum| Variant { momentum, ..variant })))?
@@ -111,7 +126,9 @@ impl Study {
             let network = shape.network(lab.vocab_size())?;
             let parameters = network.parameter_count();
             let context = network.context();
-            rows.push(Row { label, mode: variant.mode, shape, parameters, context, tried, runs });
+            let is_timed = self == Study::Optimizers && runs[0].valid_perplexity.is_some();
+            let step_seconds = is_timed.then(|| lab.step_seconds(&variant, lr, FIRST_SEED)).transpose()?;
+            rows.push(Row { label, mode: variant.mode, shape, parameters, context, tried, runs, step_seconds });
         }
         let mut latency = Vec::new();
         for (label, variant, lr) in winners.into_iter().filter(|_| self == Study::Lstm) {

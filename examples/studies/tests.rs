@@ -54,8 +54,8 @@ fn rows(out: &Path, study: &str) -> Vec<Value> {
 fn every_study_reports_the_perplexity_of_its_best_rate() {
     let scratch = scratch(1);
     let out = scratch.path().join("out");
-    toy(scratch.path(), &out, "gates context training lstm", usize::MAX).unwrap();
-    for (study, count) in [("gates", 6), ("context", 4), ("training", 4), ("lstm", 2)] {
+    toy(scratch.path(), &out, "gates context training lstm optimizers", usize::MAX).unwrap();
+    for (study, count) in [("gates", 6), ("context", 4), ("training", 4), ("lstm", 2), ("optimizers", 9)] {
         let read = |kind| fs::read_to_string(out.join(format!("{study}.{kind}"))).unwrap();
         let rows = rows(&out, study);
         let markdown = read("md");
@@ -131,7 +131,7 @@ fn a_diverged_run_is_a_result() {
 fn variants_have_the_base_models_size_and_their_own_context() {
     for size in ["", "--width 512 --blocks 4 --taps 5 --embed 128 --cutoffs 2000"] {
         let Args { settings, scope, studies, .. } =
-            args(Path::new("."), Path::new("."), &format!("gates context training lstm {size}"));
+            args(Path::new("."), Path::new("."), &format!("gates context training lstm optimizers {size}"));
         let network = |variant: &variant::Variant| variant.config(&settings, 10_000).unwrap().network(10_000).unwrap();
         // The embedding is the same in all, and would hide a difference.
         let count = |variant| (network(&variant).parameter_count() - 10_000 * settings.embed) as f64;

@@ -7,12 +7,15 @@
 use clap::builder::RangedU64ValueParser;
 use gcnn::data::Mode;
 use gcnn::train::{Recipe, Schedule};
-use gcnn::{Config, Gate, Layer, Layers};
+use gcnn::{Config, Gate, Layer, Layers, Optimizer};
 use serde::Serialize;
 
 use crate::Result;
 
 const MAX_WIDTH: usize = 16_384;
+/// AdamW and Muon start their search at this rate, and the tables take this many times any.
+const FIRST_ADAPTIVE_RATE: f32 = 0.016;
+const TABLE_LR_SCALE: f32 = 3.0;
 
 /// What all runs in a folder have in common.
 #[derive(Clone, clap::Args, Serialize)]
@@ -77,6 +80,8 @@ pub enum Body {
         gate: Gate,
         context: usize,
     },
+    /// As many projected blocks as the base model has convolutions in its blocks.
+    Projected,
     /// One layer, as the paper's baselines have.
     Lstm,
 }
@@ -89,13 +94,14 @@ pub struct Variant {
     pub weight_norm: bool,
     pub clips: bool,
     pub momentum: f32,
+    pub optimizer: Optimizer,
 }
 
 impl Settings {
     /// The variant that every study starts from.
     pub fn base(&self, mode: Mode) -> Variant {
         let body = Body::Gcnn { gate: Gate::Glu, context: self.context() };
-        Variant { body, mode, weight_norm: true, clips: true, momentum: self.momentum }
+        Variant { body, mode, weight_norm: true, clips: true, momentum: self.momentum, optimizer: Optimizer::Nesterov }
     }
 
     /// The base model's.
@@ -109,11 +115,16 @@ impl Variant {
     pub fn name(&self) -> String {
         let body = match self.body {
             Body::Gcnn { gate, context } => format!("{gate:?}-context{context}").to_lowercase(),
+            Body::Projected => "projected".into(),
             Body::Lstm => "lstm".into(),
         };
         let norm = if self.weight_norm { "" } else { "-no-weight-norm" };
         let clip = if self.clips { "" } else { "-no-clip" };
-        format!("{body}-{}-momentum{}{norm}{clip}", self.mode, self.momentum)
+        let update = match self.optimizer {
+            Optimizer::Nesterov => format!("momentum{}", self.momentum),
+            other => other.to_string(),
+        };
+        format!("{body}-{}-{update}{norm}{clip}", self.mode)
     }
 
     /// The shape whose number of parameters is nearest to the base model's. Weight normalisation has no say in it.
@@ -147,6 +158,10 @@ impl Variant {
         config.fit_cutoffs(vocab_size);
         match self.body {
             Body::Lstm => config.layers = Layers::Lstm(vec![free_width]),
+            Body::Projected => {
+                let block = Layer::projected(settings.width, settings.taps, free_width);
+                config.layers = Layers::Gcnn(vec![block; 2 * settings.blocks]);
+            }
             Body::Gcnn { gate, context } => {
                 let depth = 2 * settings.blocks;
                 let reach = context - 1;
@@ -165,16 +180,21 @@ impl Variant {
     }
 
     pub fn recipe(&self, settings: &Settings, lr: f32, seed: u64) -> Recipe {
-        let mut recipe = Recipe::default();
+        let mut recipe = Recipe::default().with_optimizer(self.optimizer);
         recipe.mode = self.mode;
         recipe.window = settings.window;
         recipe.batch_tokens = settings.batch_tokens;
         recipe.epochs = None;
         recipe.steps = Some(settings.steps);
         recipe.lr = lr;
-        recipe.schedule = Schedule::Cosine;
         recipe.momentum = self.momentum;
-        recipe.clip = if self.clips { settings.clip } else { 0.0 };
+        if self.optimizer == Optimizer::Nesterov {
+            recipe.schedule = Schedule::Cosine;
+            recipe.clip = if self.clips { settings.clip } else { 0.0 };
+        } else {
+            recipe.schedule = Schedule::Linear;
+            recipe.table_lr_scale = TABLE_LR_SCALE;
+        }
         recipe.dropout = settings.dropout;
         recipe.seed = seed;
         recipe.valid_every = Some(settings.steps.div_ceil(settings.validations as u64));
@@ -183,6 +203,9 @@ impl Variant {
 
     /// The base model's rate, times the power of two that keeps the length of an update about the same.
     pub fn first_rate(&self, settings: &Settings) -> f32 {
+        if self.optimizer != Optimizer::Nesterov {
+            return FIRST_ADAPTIVE_RATE;
+        }
         let for_momentum = (1.0 - self.momentum) / (1.0 - settings.momentum);
         // An unclipped gradient has a norm near 1.
         let for_norm = if self.clips { 1.0 } else { settings.clip };

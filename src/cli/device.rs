@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::builder::RangedU64ValueParser;
 use gcnn::{Description, Device, DeviceInfo, Kernels, Model, Options, Precision, Result, TuningInfo};
 
-use crate::output::note;
+use crate::cli::output::note;
 
 const MAX_THREADS: u64 = 1024;
 

@@ -4,8 +4,8 @@ use gcnn::doctor::{Check, Survey, examine};
 use gcnn::{DeviceInfo, Error, Result};
 use serde::Serialize;
 
-use crate::device::HardwareArgs;
-use crate::output::Output;
+use crate::cli::device::HardwareArgs;
+use crate::cli::output::Output;
 
 const EXAMPLES: &str = "\
 Every kernel variant is compared with the CPU backend in f32, and the CPU's own with its plain kernels. The exit status

@@ -2,7 +2,7 @@
 
 use gcnn::{Conflict, Error, Occupant, Remedy};
 
-use crate::output::grouped;
+use crate::cli::output::grouped;
 
 /// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
 macro_rules! ensure {

@@ -1,16 +1,17 @@
 //! `gcnn eval`: a model's perplexity on a text or on a split of a folder.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use gcnn::data::{Mode, SplitName};
 use gcnn::{Description, Evaluation, Result, Scoring, TextToEvaluate};
 use serde_json::json;
 
-use crate::device::DeviceArgs;
-use crate::output::{Output, grouped, note};
-use crate::prepare::FormatArgs;
-use crate::progress::Progress;
-use crate::unknown;
+use crate::cli::device::DeviceArgs;
+use crate::cli::output::{Output, grouped, note};
+use crate::cli::prepare::FormatArgs;
+use crate::cli::progress::Progress;
+use crate::cli::unknown;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,7 +53,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let split = text.split();
     let model = args.device.load(description, &args.model)?;
     let progress = show_progress(text.lines());
-    let evaluation = model.evaluate_with_progress(text, &scoring, progress)?;
+    let evaluation = model.evaluate_with_progress(text, &scoring, progress)?.expect("nothing stops it");
 
     let Evaluation { tokens, lines, oov, loss, perplexity, bits_per_byte, word_perplexity, .. } = evaluation;
     unknown::warn_if_many(oov, tokens - lines);
@@ -69,7 +70,10 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     output.result(&record, format_args!("{text} ({counts}{split}, {mode} mode)"))
 }
 
-fn show_progress(lines: Option<u64>) -> impl FnMut(Evaluation) {
+fn show_progress(lines: Option<u64>) -> impl FnMut(Evaluation) -> ControlFlow<()> {
     let mut progress = Progress::new("lines", lines);
-    move |so_far| progress.set(so_far.lines, format_args!("perplexity {:.2}", so_far.perplexity))
+    move |so_far| {
+        progress.set(so_far.lines, format_args!("perplexity {:.2}", so_far.perplexity));
+        ControlFlow::Continue(())
+    }
 }

@@ -7,9 +7,9 @@ use gcnn::data::{Mode, Vocabulary};
 use gcnn::{Description, Generated, Generator, Result, Sampling};
 use serde::Serialize;
 
-use crate::device::DeviceArgs;
-use crate::output::Output;
-use crate::unknown;
+use crate::cli::device::DeviceArgs;
+use crate::cli::output::Output;
+use crate::cli::unknown;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -6,8 +6,8 @@ use gcnn::data::{TextOptions, TokenizerChoice};
 use gcnn::{Description, Result, import_fairseq};
 use serde_json::json;
 
-use crate::output::{Output, grouped};
-use crate::prepare::parse_tokenizer;
+use crate::cli::output::{Output, grouped};
+use crate::cli::prepare::parse_tokenizer;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -6,9 +6,9 @@ use gcnn::data::{Dataset, Vocabulary};
 use gcnn::{Config, Description, Error, Layers, Preset, Result};
 use serde_json::{Map, Value, json};
 
-use crate::output::{Output, grouped};
-use crate::prepare::describe_split;
-use crate::shape::Cutoffs;
+use crate::cli::output::{Output, grouped};
+use crate::cli::prepare::describe_split;
+use crate::cli::shape::Cutoffs;
 
 const EXAMPLES: &str = "\
 Examples:

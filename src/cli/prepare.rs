@@ -9,9 +9,9 @@ use gcnn::Result;
 use gcnn::data::{self, Dataset, PrepareOptions, Split, SplitName};
 use serde_json::{Map, Value, json};
 
-use crate::output::{Output, grouped};
-use crate::progress::Progress;
-use crate::unknown::{warn_if_many, warn_with_advice};
+use crate::cli::output::{Output, grouped};
+use crate::cli::progress::Progress;
+use crate::cli::unknown::{warn_if_many, warn_with_advice};
 pub(super) use format::FormatArgs;
 pub(super) use vocabulary::{VocabularyArgs, parse_tokenizer};
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::output::{grouped, note};
+use crate::cli::output::{grouped, note};
 
 const PLAIN_LINE_INTERVAL: Duration = Duration::from_secs(10);
 

@@ -4,7 +4,7 @@ use gcnn::Optimizer;
 use gcnn::data::Mode;
 use gcnn::train::{Recipe, RecipeChanges, Schedule};
 
-use crate::output::grouped;
+use crate::cli::output::grouped;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Recipe (the preset supplies defaults)", allow_negative_numbers = true)]

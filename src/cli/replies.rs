@@ -7,8 +7,8 @@ use gcnn::{Label, Result, ScoredText};
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use crate::output::{Output, note};
-use crate::unknown;
+use crate::cli::output::{Output, note};
+use crate::cli::unknown;
 
 /// The share of unknown words is judged from this many words on, or at the end of the input.
 const ENOUGH_WORDS: u64 = 1000;

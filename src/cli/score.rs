@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use gcnn::data::Mode;
 use gcnn::{Description, Oov, Result, Scoring, TextToScore};
 
-use crate::device::DeviceArgs;
-use crate::output::Output;
-use crate::prepare::FormatArgs;
-use crate::replies::Replies;
+use crate::cli::device::DeviceArgs;
+use crate::cli::output::Output;
+use crate::cli::prepare::FormatArgs;
+use crate::cli::replies::Replies;
 
 const EXAMPLES: &str = r#"Prints logprob, tokens and oov for each line, with tabs between them. With --ids, the id comes first. A JSON line
 comes back with the scores added, and its "context" is read but not scored.

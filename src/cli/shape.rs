@@ -6,7 +6,7 @@ use std::str::FromStr;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use gcnn::{Config, Gate, Layers, Preset, ShapeChanges};
 
-use crate::output::{grouped, note};
+use crate::cli::output::{grouped, note};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Shape")]

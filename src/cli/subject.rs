@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gcnn::{Config, Description, Error, Layers, Network, Preset, Result, ShapeChanges};
 
-use crate::shape::{Cutoffs, ShapeArgs};
+use crate::cli::shape::{Cutoffs, ShapeArgs};
 
 #[derive(clap::Args)]
 pub(super) struct SubjectArgs {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::output::grouped;
+use crate::cli::output::grouped;
 
 /// The first column is aligned left and the others right. A column without any content is left out.
 pub(super) struct Table {

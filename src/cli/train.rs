@@ -3,7 +3,6 @@
 use std::io::IsTerminal;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use gcnn::data::SplitName;
@@ -12,17 +11,18 @@ use gcnn::{Config, Model, Result, Sampling};
 use indicatif::HumanDuration;
 use serde_json::json;
 
-use crate::device::{DeviceArgs, announce};
-use crate::output::{Output, grouped, note};
-use crate::prepare::{FormatArgs, VocabularyArgs, show_reading, warn_of_unknown_words};
-use crate::progress::Progress;
-use crate::recipe::{RecipeArgs, describe};
-use crate::shape::{Cutoffs, ShapeArgs};
+use crate::cli::device::{DeviceArgs, announce};
+use crate::cli::output::{Output, grouped, note};
+use crate::cli::prepare::{FormatArgs, VocabularyArgs, show_reading, warn_of_unknown_words};
+use crate::cli::progress::Progress;
+use crate::cli::recipe::{RecipeArgs, describe};
+use crate::cli::shape::{Cutoffs, ShapeArgs};
 
 const EXAMPLES: &str = "\
 Examples:
   gcnn train                                          the built-in corpus
   gcnn train book.txt                                 one text, with a size to suit it
+  gcnn train news.txt --time 10m                      the best model that ten minutes allow
   gcnn train ptb --preset small --out runs/ptb        a folder with train.txt and valid.txt
   gcnn train data/wiki --preset gcnn-14 --out runs/wiki --resume
   gcnn train data/news --preset gcnn-14b --gpus 8 --batch-tokens 65536 --valid-every 3125
@@ -43,6 +43,9 @@ pub(super) struct Args {
     /// Go on with the run in --out, if there is one; omitted flags are taken from it
     #[arg(long, requires = "out")]
     resume: bool,
+    /// Fit the run to this much time, such as 90s, 10m or 1h30m; without a shape, its size too
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    time: Option<Duration>,
     /// Train on the first N GPUs of this machine
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     gpus: Option<u16>,
@@ -58,7 +61,7 @@ pub(super) struct Args {
     device: DeviceArgs,
 }
 
-pub(super) fn run(args: Args, output: &mut Output) -> Result<ExitCode> {
+pub(super) fn run(args: Args, output: &mut Output) -> Result<u8> {
     let job = args.job()?;
     let ready = job.prepare(show_reading())?;
     let leads = ready.leads();
@@ -77,13 +80,13 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<ExitCode> {
     let concluded = if leads { conclude(&outcome, best_perplexity, output) } else { Ok(()) };
     // Whoever sent a signal may have ended the reader of stdout too, and the status must still name it.
     if let Some(signal) = outcome.signal {
-        return Ok(ExitCode::from(128 + signal));
+        return Ok(128 + signal);
     }
     concluded?;
     if leads && !output.json && std::io::stdout().is_terminal() {
         show_samples(&Model::load(&outcome.folder, &job.options)?, output)?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(super::SUCCESS)
 }
 
 impl Args {
@@ -93,6 +96,7 @@ impl Args {
         job.out = self.out.clone();
         job.init = self.init.clone();
         job.resume = self.resume;
+        job.time = self.time;
         job.gpus = self.gpus.map(usize::from);
         job.shape = self.shape.changes();
         job.recipe = self.recipe.changes();
@@ -102,6 +106,10 @@ impl Args {
         job.give_up = Some(give_up);
         Ok(job)
     }
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|cause| format!("{cause}; write it as 90s, 10m or 1h30m"))
 }
 
 /// Ends a process that is stuck in a call to the device. Exit handlers would wait for the device too.

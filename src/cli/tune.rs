@@ -7,12 +7,12 @@ use gcnn::bench::tune::{Findings, LaunchContest, Tuner, WholePlan};
 use gcnn::bench::{Size, Task, Tuning};
 use serde_json::json;
 
-use crate::bench::{positive, setting, with_setting};
-use crate::device::{HardwareArgs, announce};
-use crate::output::{Output, grouped};
-use crate::progress::Progress;
-use crate::subject::SubjectArgs;
-use crate::table::{Table, duration, ratio};
+use crate::cli::bench::{positive, setting, with_setting};
+use crate::cli::device::{HardwareArgs, announce};
+use crate::cli::output::{Output, grouped};
+use crate::cli::progress::Progress;
+use crate::cli::subject::SubjectArgs;
+use crate::cli::table::{Table, duration, ratio};
 
 const EXAMPLES: &str = "\
 A table applies to batches of about the size that it was timed on. Pass it to other commands with --tuning.

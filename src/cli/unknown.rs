@@ -1,6 +1,6 @@
 //! Warns of a text that the vocabulary does not fit.
 
-use crate::output::{grouped, note};
+use crate::cli::output::{grouped, note};
 
 /// A rare name is no cause for a warning; the wrong case or language is.
 const WARNING_SHARE: f64 = 0.2;

@@ -1,5 +1,6 @@
 //! Perplexity, in memory that does not grow with the text.
 
+use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
@@ -51,7 +52,7 @@ impl Evaluation {
 impl Model {
     /// Evaluates a split that was prepared with this model's vocabulary.
     pub fn evaluate(&self, split: &Split, scoring: &Scoring) -> Result<Evaluation> {
-        self.evaluate_split(split, scoring, &mut |_| {})
+        Ok(self.evaluate_split(split, scoring, &mut |_| ControlFlow::Continue(()))?.expect("nothing stops it"))
     }
 
     /// Evaluates a text file, or stdin for `-`.
@@ -74,17 +75,17 @@ impl Model {
         scoring: &Scoring,
     ) -> Result<Evaluation> {
         let reader = TextReader::open(path.as_ref(), format, self.vocabulary().tokenizer_file())?;
-        self.evaluate_reader(reader, scoring, &mut |_| {})
+        Ok(self.evaluate_reader(reader, scoring, &mut |_| ControlFlow::Continue(()))?.expect("nothing stops it"))
     }
 
     /// Evaluates a file or a split of a folder, as `gcnn eval` does. `progress` is given the result so far after each
-    /// batch.
+    /// batch. If it breaks, there is no result.
     pub fn evaluate_with_progress(
         &self,
         text: TextToEvaluate,
         scoring: &Scoring,
-        mut progress: impl FnMut(Evaluation),
-    ) -> Result<Evaluation> {
+        mut progress: impl FnMut(Evaluation) -> ControlFlow<()>,
+    ) -> Result<Option<Evaluation>> {
         match text.source {
             Source::Prepared(dataset, name) => {
                 self.evaluate_split(dataset.split(name).expect("the split was found"), scoring, &mut progress)
@@ -97,14 +98,10 @@ impl Model {
         &self,
         split: &Split,
         scoring: &Scoring,
-        progress: &mut dyn FnMut(Evaluation),
-    ) -> Result<Evaluation> {
-        let mut watch = |so_far| {
-            progress(so_far);
-            ControlFlow::Continue(())
-        };
-        let evaluation = self.evaluate_lines(split, 0..split.lines(), scoring, &mut watch)?.expect("nothing stops it");
-        Ok(Evaluation { oov: split.oov(), ..evaluation }.of_text(split.source()))
+        progress: &mut dyn FnMut(Evaluation) -> ControlFlow<()>,
+    ) -> Result<Option<Evaluation>> {
+        let evaluation = self.evaluate_lines(split, 0..split.lines(), scoring, progress)?;
+        Ok(evaluation.map(|evaluation| Evaluation { oov: split.oov(), ..evaluation }.of_text(split.source())))
     }
 
     /// Evaluates some lines of a split, as tokens alone, unless `progress` breaks. In stream mode they first get their
@@ -141,13 +138,14 @@ impl Model {
         &self,
         mut reader: TextReader,
         scoring: &Scoring,
-        progress: &mut dyn FnMut(Evaluation),
-    ) -> Result<Evaluation> {
+        progress: &mut dyn FnMut(Evaluation) -> ControlFlow<()>,
+    ) -> Result<Option<Evaluation>> {
         let mut tally = Tally::new(self, scoring)?;
         let vocabulary = self.vocabulary();
         let mut source = SourceText::default();
         let mut oov = 0;
         let mut ids = Vec::new();
+        let is_stopped = Cell::new(false);
         let mut add = |piece: Piece| {
             let piece = piece.without_markers();
             source.size += TextSize::of_piece(piece);
@@ -157,17 +155,21 @@ impl Model {
                 oov += 1;
             });
             ids.extend(piece.ends_line.then_some(Vocabulary::EOS));
-            if let Some(so_far) = tally.add(&ids, piece.ends_line)? {
-                progress(so_far);
+            if tally.add(&ids, piece.ends_line)?.is_some_and(|so_far| progress(so_far).is_break()) {
+                is_stopped.set(true);
             }
             Ok(())
         };
-        while reader.next_pieces(&mut add)? {}
+        while reader.next_pieces(&mut add)? {
+            if is_stopped.get() {
+                return Ok(None);
+            }
+        }
         let evaluation = tally.finish()?;
         if source.size.words == evaluation.lines {
             return Err(reader.lines.empty_error());
         }
-        Ok(Evaluation { oov, ..evaluation }.of_text(Some(source)))
+        Ok(Some(Evaluation { oov, ..evaluation }.of_text(Some(source))))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Using a trained model: perplexity, scores of lines, incremental states and generated text.
+//! Using a trained model: perplexity, scores of lines, incremental states, decoders, rescoring and generated text.
 
 mod evaluate;
 mod evaluation_text;
@@ -6,11 +6,14 @@ mod generate;
 mod lines;
 mod next_word;
 mod packer;
+pub mod rescore;
 mod scored_text;
 mod scoring;
 mod state;
 #[cfg(test)]
 mod tests;
+mod tree;
+mod word_scorer;
 
 pub use evaluate::Evaluation;
 pub use evaluation_text::TextToEvaluate;
@@ -19,3 +22,4 @@ pub use lines::{Line, Score};
 pub use scored_text::{Label, ScoredText, TextScores, TextToScore};
 pub use scoring::{Oov, Scoring};
 pub use state::State;
+pub use word_scorer::{Prefix, WordScorer};

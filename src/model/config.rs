@@ -35,8 +35,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// The paper's `gcnn-8`, `gcnn-14`, `gcnn-9`, `gcnn-8b`, `gcnn-13` and `gcnn-14b`; its baselines `lstm-1024` and
-    /// `lstm-2048`; or `small`, `ptb`, `lstm-small` and `tiny`, which train on a CPU.
+    /// The shape of one of [`Preset::all`], such as the paper's `gcnn-14`, or `small`, which trains on a CPU.
     pub fn preset(name: &str) -> Result<Config> {
         Ok(Preset::named(name)?.config())
     }

@@ -1,6 +1,7 @@
-//! Language models: their shapes, their functions on the tape, their files, and importing from fairseq.
+//! Language models: their shapes, their functions on the tape, their files, and their exchange with fairseq.
 
 mod config;
+mod export;
 mod folder;
 mod gcnn;
 mod import;
@@ -18,6 +19,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use config::Config;
+pub use export::export_fairseq;
 pub use folder::Description;
 pub(crate) use folder::WEIGHTS;
 pub use import::import_fairseq;

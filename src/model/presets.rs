@@ -1,4 +1,4 @@
-//! Named shapes: the paper's Table 1, its LSTM baselines, and four that train on a CPU.
+//! Named shapes: the paper's Table 1, its LSTM baselines, some that train on a CPU, and some of projected blocks.
 
 use super::{Config, Layers};
 use crate::error::{Error, Result};
@@ -25,6 +25,8 @@ pub(crate) struct Benchmark {
 #[derive(Debug)]
 enum Body {
     Gcnn(&'static str),
+    /// Projected blocks, whose model has no weight normalisation.
+    Projected(&'static str),
     Lstm(&'static [usize]),
 }
 
@@ -55,6 +57,27 @@ const PRESETS: &[Preset] = &[
         embed: 192,
         body: Body::Gcnn("[(192,4)]*4"),
         softmax: Softmax::Tied,
+    },
+    Preset {
+        name: "ptb-fast",
+        benchmark: PENN_TREEBANK,
+        embed: 160,
+        body: Body::Projected("[P(192,3,96)]*5"),
+        softmax: Softmax::Tied,
+    },
+    Preset {
+        name: "wikitext-103",
+        benchmark: WIKITEXT_103,
+        embed: 512,
+        body: Body::Projected("[P(1024,4,512)]*16"),
+        softmax: Softmax::Adaptive(&[10_000, 20_000, 200_000]),
+    },
+    Preset {
+        name: "billion-word",
+        benchmark: BILLION_WORD,
+        embed: 256,
+        body: Body::Projected("[P(1536,4,768)]*16"),
+        softmax: Softmax::Adaptive(&[10_000, 40_000, 200_000]),
     },
     Preset {
         name: "gcnn-8",
@@ -157,7 +180,9 @@ impl Preset {
     /// Its shape.
     pub fn config(&self) -> Config {
         let layers = match self.body {
-            Body::Gcnn(notation) => notation.parse().expect("a preset's layers are well formed"),
+            Body::Gcnn(notation) | Body::Projected(notation) => {
+                notation.parse().expect("a preset's layers are well formed")
+            }
             Body::Lstm(widths) => Layers::Lstm(widths.to_vec()),
         };
         let (cutoffs, tied) = match self.softmax {
@@ -165,7 +190,8 @@ impl Preset {
             Softmax::Tied => (Vec::new(), true),
             Softmax::Adaptive(cutoffs) => (cutoffs.to_vec(), false),
         };
-        Config { embed: self.embed, layers, cutoffs, gate: Gate::Glu, weight_norm: true, tied }
+        let weight_norm = !matches!(self.body, Body::Projected(_));
+        Config { embed: self.embed, layers, cutoffs, gate: Gate::Glu, weight_norm, tied }
     }
 }
 

@@ -173,7 +173,11 @@ fn invite(host: String, is_local: bool) -> Result<(TcpListener, Invitation)> {
 
 /// Runs this process's own command line again.
 fn start_child(rank: usize, invitation: &Invitation) -> io::Result<std::process::Child> {
-    Command::new(env::current_exe()?)
+    let mut command = Command::new(env::current_exe()?);
+    // Python finds its virtual environment by the name that it was started under.
+    #[cfg(unix)]
+    std::os::unix::process::CommandExt::arg0(&mut command, env::args_os().next().unwrap_or_default());
+    command
         .args(env::args_os().skip(1))
         .env(CHILD_VARIABLE, format!("{rank} {}", json!(invitation)))
         .stdin(Stdio::null())

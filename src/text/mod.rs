@@ -5,6 +5,7 @@
 
 mod id_files;
 mod lines;
+mod look_ahead;
 mod piece;
 mod reader;
 mod record;
@@ -18,9 +19,11 @@ mod word_table;
 
 pub(crate) use id_files::is_fairseq_data;
 pub(crate) use lines::{LineReader, STDIN};
+pub(crate) use look_ahead::LookAhead;
 pub(crate) use piece::{Piece, has_words};
 pub use reader::TextFormat;
 pub(crate) use reader::{Entry, TextReader};
+pub(crate) use record::Record;
 pub(crate) use size::TextSize;
 pub(crate) use source::without_compression_suffix;
 pub(crate) use subwords::Subwords;

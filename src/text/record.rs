@@ -21,11 +21,8 @@ impl Record {
     /// Parses an object that has its text in `field`. The error is what follows "line N".
     pub(super) fn parse(line: &str, field: &str) -> Result<Record, String> {
         let fields: Fields = serde_json::from_str(line).map_err(|cause| explain(line, &cause))?;
-        let text = fields.string(field)?.ok_or_else(|| {
-            let others = fields.0.iter().map(|(name, _)| name).filter(|&name| name != field);
-            let others: Vec<&String> = others.take(MOST_FIELDS_LISTED).collect();
-            format!("has no {field:?}, only {others:?}; name the field that holds the text")
-        })?;
+        let missing = || format!("{}; name the field that holds the text", fields.lack(field));
+        let text = fields.string(field)?.ok_or_else(missing)?;
         Ok(Record { text, fields })
     }
 }
@@ -38,8 +35,33 @@ impl Fields {
 
     /// `None` if the field is absent or null. The error is what follows "line N".
     pub fn string(&self, key: &str) -> Result<Option<String>, String> {
-        let Some((_, value)) = self.0.iter().rfind(|(name, _)| name == key) else { return Ok(None) };
-        serde_json::from_str(value.get()).map_err(|_| format!("has a {key:?} that is not a string of Unicode text"))
+        let Some(value) = self.get(key) else { return Ok(None) };
+        serde_json::from_str(value).map_err(|_| format!("has a {key:?} that is not a string of Unicode text"))
+    }
+
+    /// A number that must be there. The error is what follows "line N".
+    pub fn number(&self, key: &str) -> Result<f64, String> {
+        let value = self.get(key).ok_or_else(|| self.lack(key))?;
+        serde_json::from_str(value).map_err(|_| format!("has a {key:?} that is not a number"))
+    }
+
+    /// A string, or a number as it was written, that must be there. The error is what follows "line N".
+    pub fn name(&self, key: &str) -> Result<String, String> {
+        match self.get(key) {
+            Some(digits) if self.number(key).is_ok() => Ok(digits.to_owned()),
+            _ => self.string(key)?.ok_or_else(|| self.lack(key)),
+        }
+    }
+
+    /// Of two fields with one name, the last counts.
+    fn get(&self, key: &str) -> Option<&str> {
+        self.0.iter().rfind(|(name, _)| name == key).map(|(_, value)| value.get())
+    }
+
+    /// Says that `key` is missing, and what is there.
+    fn lack(&self, key: &str) -> String {
+        let others = self.0.iter().map(|(name, _)| name).filter(|&name| name != key);
+        format!("has no {key:?}, only {:?}", others.take(MOST_FIELDS_LISTED).collect::<Vec<_>>())
     }
 }
 

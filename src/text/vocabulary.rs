@@ -1,6 +1,7 @@
 //! The words that a model knows, their ids, and the tokenizer that finds them in text.
 
 mod encode;
+mod export;
 pub(super) mod lists;
 mod stored;
 

@@ -1,4 +1,6 @@
-//! The shape and the recipe of a job that names neither. They follow from sizes, never from timing.
+//! The shape and the recipe of a job that names neither. They follow from sizes, and from timing only under a deadline.
+//!
+//! All depends on the tokens that the run will see, epochs included. `docs/recipes.md` has the rules and their results.
 
 use std::path::Path;
 
@@ -6,17 +8,18 @@ use super::folder::RecipeFile;
 use super::recipe::Recipe;
 use crate::backend::Optimizer;
 use crate::error::Result;
-use crate::model::{Config, Description, Layers};
+use crate::model::{Config, Description, Layer, Layers};
 
-/// Below this many tokens, `small` learns a text by heart before it learns its language.
-const BOOK_TOKENS: u64 = 300_000;
-/// From this many tokens, `small` is too small. A larger model would take a CPU weeks, so only a GPU gets one.
-const LARGE_TOKENS: u64 = 20_000_000;
-/// A CPU trains on at most this many tokens in all, which takes `small` an hour or two on two cores.
-const CPU_TOKENS: u64 = 60_000_000;
-/// On a CPU, a long epoch is validated this often, so that the schedule has something to go by.
-const CPU_VALIDATION_TOKENS: u64 = 4_000_000;
-const MOST_EPOCHS: u64 = 40;
+/// Each width has about twice the arithmetic of the one before.
+pub(super) const WIDTHS: [usize; 11] = [32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024];
+/// A model is given at least this many tokens times its width cubed. With fewer, a narrower one takes the time.
+const TOKENS_PER_CUBED_WIDTH: f64 = 0.6;
+/// A softmax of up to this many words for each channel costs about as much as the layers, so it is full and tied.
+const TIED_WORDS_PER_CHANNEL: usize = 40;
+/// Beyond this many epochs, a model only learns its text by heart.
+pub(super) const MOST_EPOCHS: u64 = 40;
+/// A CPU trains on at most this many tokens in all, which takes an hour or two on two cores.
+const CPU_TOKENS: u64 = 30_000_000;
 const PATIENCE: u64 = 3;
 /// At the rate that it was trained at, a model forgets more than a little new text teaches it.
 const FINE_TUNING_SHARE: f32 = 0.1;
@@ -30,8 +33,68 @@ pub(super) struct Circumstances {
     pub is_gpu: bool,
 }
 
-/// With validation text, training goes on for as long as that improves.
+/// Returns projected blocks, trained by Muon for as many epochs as suit the corpus.
 pub(super) fn for_corpus(circumstances: Circumstances) -> Result<(Config, Recipe)> {
+    let Circumstances { training_tokens, is_gpu, .. } = circumstances;
+    // A book repays many epochs, and a large corpus few.
+    let epochs = (500.0 / (training_tokens as f64).cbrt()).round().clamp(4.0, MOST_EPOCHS as f64) as u64;
+    let affordable = if is_gpu { u64::MAX } else { CPU_TOKENS };
+    let tokens = (epochs * training_tokens).min(affordable);
+    let width = WIDTHS.into_iter().rfind(|&width| tokens_needed(width) <= tokens as f64).unwrap_or(WIDTHS[0]);
+    let mut recipe = recipe_for(width, tokens as f64, circumstances)?;
+    match epochs.min(affordable / training_tokens) {
+        0 => recipe.steps = Some(tokens / recipe.batch_tokens as u64),
+        epochs => recipe.epochs = Some(epochs),
+    }
+    Ok((shape_of(width, circumstances)?, recipe))
+}
+
+/// Returns the fewest tokens on which a model of this width is worth training.
+pub(super) fn tokens_needed(width: usize) -> f64 {
+    TOKENS_PER_CUBED_WIDTH * (width as f64).powi(3)
+}
+
+pub(super) fn shape_of(width: usize, circumstances: Circumstances) -> Result<Config> {
+    let vocab_size = circumstances.vocab_size;
+    let blocks = (width.ilog2() as usize).saturating_sub(3).max(width / 64);
+    let taps = if width < 192 { 3 } else { 4 };
+    let mut config = Config::preset("small")?;
+    config.embed = width;
+    config.layers = Layers::Gcnn(vec![Layer::projected(width, taps, width / 2); blocks]);
+    config.weight_norm = false;
+    config.tied = vocab_size <= TIED_WORDS_PER_CHANNEL * width;
+    config.cutoffs = vec![2000, 10_000, 50_000];
+    config.fit_cutoffs(vocab_size);
+    Ok(config)
+}
+
+/// Returns the recipe for a model of this `width` that will see about so many `tokens`. It has no length yet.
+pub(super) fn recipe_for(width: usize, tokens: f64, circumstances: Circumstances) -> Result<Recipe> {
+    let epochs = (tokens / circumstances.training_tokens as f64).clamp(1.0, MOST_EPOCHS as f64);
+    // A wider model needs a larger batch to pay for Muon's own products.
+    let tokens_per_channel = if width <= 256 { 8 } else { 32 };
+    let rounded = |value: f64| (1000.0 * value).round() as f32 / 1000.0;
+    Ok(Recipe {
+        window: 64.max(width / 2).next_power_of_two(),
+        batch_tokens: (tokens_per_channel * width).next_power_of_two(),
+        epochs: None,
+        lr: rounded((1.5 / width as f64).min(0.02)),
+        // Only a text that comes again can be learnt by heart.
+        dropout: rounded(0.075 * epochs.ln()),
+        weight_decay: rounded(0.02 * epochs),
+        mode: Recipe::default().mode,
+        ..Recipe::for_preset("ptb-fast")?
+    })
+}
+
+/// Returns the paper's layers and optimiser, for a job that sets that optimiser's rates. With validation text, training
+/// goes on for as long as that improves.
+pub(super) fn for_the_papers_optimizer(circumstances: Circumstances) -> Result<(Config, Recipe)> {
+    /// Below this many tokens, `small` learns a text by heart before it learns its language.
+    const BOOK_TOKENS: u64 = 300_000;
+    /// From this many tokens, `small` is too small. A larger model would take a CPU weeks, so only a GPU gets one.
+    const LARGE_TOKENS: u64 = 20_000_000;
+
     let Circumstances { training_tokens, vocab_size, validates, is_gpu } = circumstances;
     let preset = if is_gpu && training_tokens >= LARGE_TOKENS { "gcnn-8" } else { "small" };
     let mut config = Config::preset(preset)?;
@@ -54,16 +117,20 @@ pub(super) fn for_corpus(circumstances: Circumstances) -> Result<(Config, Recipe
 }
 
 fn shorten_for_a_cpu(recipe: &mut Recipe, training_tokens: u64) {
+    /// A long epoch is validated this often, so that the plateau schedule has something to go by.
+    const VALIDATION_TOKENS: u64 = 4_000_000;
+    // The paper's optimiser learns more slowly.
+    let tokens = 2 * CPU_TOKENS;
     let steps_for = |tokens: u64| tokens / recipe.batch_tokens as u64;
-    match CPU_TOKENS / training_tokens {
+    match tokens / training_tokens {
         0 => {
             recipe.epochs = None;
-            recipe.steps = Some(steps_for(CPU_TOKENS));
+            recipe.steps = Some(steps_for(tokens));
         }
         affordable => recipe.epochs = recipe.epochs.min(Some(affordable)),
     }
-    if training_tokens > CPU_VALIDATION_TOKENS {
-        recipe.valid_every = Some(steps_for(CPU_VALIDATION_TOKENS));
+    if training_tokens > VALIDATION_TOKENS {
+        recipe.valid_every = Some(steps_for(VALIDATION_TOKENS));
     }
 }
 
@@ -105,11 +172,30 @@ mod tests {
     use super::*;
 
     fn choose(training_tokens: u64, is_gpu: bool) -> (Config, Recipe) {
-        for_corpus(Circumstances { training_tokens, vocab_size: 30_000, validates: true, is_gpu }).unwrap()
+        for_the_papers_optimizer(circumstances(training_tokens, is_gpu)).unwrap()
+    }
+
+    fn circumstances(training_tokens: u64, is_gpu: bool) -> Circumstances {
+        Circumstances { training_tokens, vocab_size: 30_000, validates: true, is_gpu }
     }
 
     #[test]
-    fn a_large_corpus_gets_a_model_and_a_length_that_suit_the_device() {
+    fn width_grows_with_the_corpus_as_far_as_the_device_allows() {
+        let chosen = |tokens, is_gpu| {
+            let (config, recipe) = for_corpus(circumstances(tokens, is_gpu)).unwrap();
+            config.network(30_000).unwrap();
+            recipe.check().unwrap();
+            (config.embed, recipe.epochs, recipe.steps)
+        };
+        assert_eq!(chosen(1, false), (32, Some(40), None));
+        assert_eq!(chosen(56_000, false), (96, Some(13), None));
+        assert_eq!(chosen(2_000_000, false), (192, Some(4), None));
+        assert_eq!(chosen(100_000_000, false), (256, None, Some(14_648)));
+        assert_eq!(chosen(100_000_000, true), (768, Some(4), None));
+    }
+
+    #[test]
+    fn under_the_papers_optimizer_a_large_corpus_gets_a_model_and_a_length_that_suit_the_device() {
         let layers = |preset| Config::preset(preset).unwrap().layers;
         let (config, recipe) = choose(21_000_000, true);
         assert_eq!((config.layers, recipe.epochs), (layers("gcnn-8"), Some(40)));

@@ -2,9 +2,12 @@
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::deadline::{Deadline, Trial};
 use super::events::{Ending, Event, Summary};
 use super::fit::check_fit;
 use super::recipe::Recipe;
@@ -60,6 +63,9 @@ pub struct Job {
     pub shape: ShapeChanges,
     /// The settings that replace those of the preset, the resumed run or the fine-tuned model.
     pub recipe: RecipeChanges,
+    /// The time that the job may take from its start. A trial then sets the recipe's steps, and the size of a model
+    /// that has no `shape`. They are stored, so a resumed run is the same run.
+    pub time: Option<Duration>,
     /// How text is read and cut into tokens.
     pub text: TextOptions,
     /// The device.
@@ -124,6 +130,7 @@ impl Job {
     /// Claims the folder, meets any other ranks, reads the text, chooses the shape and the recipe, checks that they
     /// fit in memory, and makes the model. An error leaves nothing behind. Only rank 0 calls `progress`.
     pub fn prepare(&self, mut progress: impl FnMut(Progress)) -> Result<Ready> {
+        let start = Instant::now();
         self.recipe.apply(&Recipe::default()).check()?;
         if self.resume && self.out.is_none() {
             return Err(Error::inapplicable("training", "resume", "no folder is named"));
@@ -142,7 +149,7 @@ impl Job {
                 progress(read);
             }
         };
-        let (run, settled) = match self.settle(claimed, options, membership.team(), &mut progress) {
+        let (run, settled) = match self.settle(claimed, options, start, membership.team(), &mut progress) {
             Ok(settled) => settled,
             Err(error) => return Err(membership.fail(error)),
         };
@@ -167,7 +174,8 @@ impl Job {
         &self,
         claimed: Option<Run>,
         options: Options,
-        team: &Team,
+        start: Instant,
+        team: &Arc<Team>,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Run, Settled)> {
         let folder = team.broadcast(claimed.as_ref().map(|run| run.folder().as_os_str().to_owned()))?;
@@ -176,6 +184,7 @@ impl Job {
             data: self.data.as_deref(),
             init: self.init.as_deref(),
             resume: self.resume,
+            time: self.time,
             shape: &self.shape,
             recipe: &self.recipe,
             text: &self.text,
@@ -183,19 +192,22 @@ impl Job {
         let settlement = Settlement::new(request, &run, options)?;
         let (dataset, reading) = settlement.open_data(progress)?;
         let room = Room::of(&settlement.options)?;
-        let record = settlement.record(&dataset, room.is_gpu())?;
+        let options = &settlement.options;
+        let deadline = self.time.map(|time| Deadline { start, time });
+        let trial = deadline.map(|deadline| Trial { deadline, dataset: &dataset, room: &room, options, team });
+        let record = settlement.record(&dataset, room.is_gpu(), trial.as_ref())?;
         let vocabulary = dataset.vocabulary().clone();
         check_fit(&room, &record.shape.network(vocabulary.len())?, &dataset, &record.recipe, team.size)?;
 
-        let start = settlement.model_to_load();
-        let model = match &start {
+        let starting_model = settlement.model_to_load();
+        let model = match &starting_model {
             Some(folder) => Model::load(folder, &settlement.options)?,
             None => {
                 let description = Description { config: record.shape.clone(), vocabulary, mode: record.recipe.mode };
                 Model::blank(description, &settlement.options)?
             }
         };
-        Ok((run, Settled { record, dataset, reading, model, fine_tunes: start.is_some() }))
+        Ok((run, Settled { record, dataset, reading, model, fine_tunes: starting_model.is_some() }))
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod automatic;
 mod checkpoint;
+mod deadline;
 mod events;
 mod fit;
 mod folder;

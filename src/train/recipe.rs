@@ -135,6 +135,18 @@ impl Recipe {
             Recipe { mode: Mode::Sentence, epochs: Some(5), valid_every: Some(50_000), dropout: 0.1, ..wikitext };
         // An LSTM learns far more slowly under the paper's optimiser.
         let for_lstm = |recipe| Recipe { window: 32, lr: 4.0, momentum: 0.9, clip: 0.25, ..recipe };
+        let by_muon = Recipe {
+            mode: Mode::Sentence,
+            epochs: Some(5),
+            lr: 0.01,
+            table_lr_scale: 1.5,
+            schedule: Schedule::Linear,
+            hold: 0.3,
+            dropout: 0.1,
+            ..small.clone().with_optimizer(Optimizer::Muon)
+        };
+        // Muon's own products take a small share of a step only beside a large batch.
+        let by_muon_at_scale = Recipe { batch_tokens: 32_768, lr: 0.002, warmup: 200, log_every: 100, ..by_muon };
         Ok(match Preset::named(name)?.name {
             "tiny" => Recipe {
                 mode: Mode::Sentence,
@@ -159,6 +171,9 @@ impl Recipe {
                 weight_decay: 1.5e-4,
                 ..small
             },
+            "ptb-fast" => by_muon,
+            "wikitext-103" => Recipe { mode: Mode::Stream, window: 1024, epochs: Some(10), ..by_muon_at_scale },
+            "billion-word" => Recipe { epochs: Some(2), valid_every: Some(5000), dropout: 0.0, ..by_muon_at_scale },
             "lstm-small" => for_lstm(Recipe { batch_tokens: 1024, ..small }),
             "gcnn-8" | "gcnn-14" => wikitext,
             "lstm-1024" => for_lstm(wikitext),

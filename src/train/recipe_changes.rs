@@ -7,7 +7,8 @@ use crate::data::Mode;
 use crate::error::{Error, Result};
 
 /// Changes to a [`Recipe`]. Each field that is set replaces the recipe's field of the same name.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the recipe describes each field")]
 pub struct RecipeChanges {
@@ -38,6 +39,12 @@ pub struct RecipeChanges {
 impl RecipeChanges {
     pub(super) fn set_length(&self) -> bool {
         self.epochs.is_some() || self.steps.is_some()
+    }
+
+    /// Whether these are settings of the paper's optimiser. A rate or a momentum is one unless another is named.
+    pub(super) fn are_for_nesterov(&self) -> bool {
+        let sets_a_rate = self.lr.is_some() || self.momentum.is_some();
+        self.optimizer.map_or(sets_a_rate, |optimizer| optimizer == Optimizer::Nesterov)
     }
 
     /// Refuses a change that would have no effect on `recipe`, which these changes have made.

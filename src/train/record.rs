@@ -33,6 +33,9 @@ pub(super) struct Origin {
     pub kernels: Kernels,
     /// Whether the learning rate was asked for, and is not a default.
     pub rate_was_given: bool,
+    /// The seconds that the recipe's steps were fitted to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
 }
 
 /// The model that a run fine-tunes.

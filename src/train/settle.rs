@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::automatic::{self, Circumstances};
+use super::deadline::Trial;
 use super::events::Ending;
 use super::folder::RecipeFile;
 use super::recipe::Recipe;
@@ -12,7 +14,7 @@ use super::record::{DataIdentity, Origin, RunRecord, StartingModel};
 use super::run::Run;
 use crate::backend::{Device, Kernels, Options, Precision, probe};
 use crate::data::{Dataset, PrepareOptions, Progress, SplitName, TextOptions, Vocabulary};
-use crate::error::{Conflict, Error, Result};
+use crate::error::{Conflict, Error, Result, ensure_setting};
 use crate::model::{Config, Description, ShapeChanges};
 
 /// The part of a job that says what to train.
@@ -20,6 +22,7 @@ pub(super) struct Request<'a> {
     pub data: Option<&'a Path>,
     pub init: Option<&'a Path>,
     pub resume: bool,
+    pub time: Option<Duration>,
     pub shape: &'a ShapeChanges,
     pub recipe: &'a RecipeChanges,
     pub text: &'a TextOptions,
@@ -51,6 +54,9 @@ impl<'a> Settlement<'a> {
         if earlier.is_none() {
             request.shape.check()?;
         }
+        if let Some(time) = request.time {
+            check_time(time, request.recipe, earlier.as_ref())?;
+        }
         let origin = match earlier_origin {
             Some(origin) => resumed_origin(origin, &request, run, &options)?,
             None => Origin {
@@ -59,6 +65,7 @@ impl<'a> Settlement<'a> {
                 precision: options.precision,
                 kernels: options.kernels,
                 rate_was_given: request.recipe.lr.is_some(),
+                seconds: request.time.map(|time| time.as_secs_f64()),
             },
         };
         origin.precision.check_learns()?;
@@ -104,11 +111,11 @@ impl<'a> Settlement<'a> {
         Ok((Dataset::temporary(&options, progress)?, Some(options)))
     }
 
-    /// Returns the run as it is to be trained.
-    pub fn record(&self, dataset: &Dataset, is_gpu: bool) -> Result<RunRecord> {
+    /// Returns the run as it is to be trained. There is a `trial` if the request has a time.
+    pub fn record(&self, dataset: &Dataset, is_gpu: bool, trial: Option<&Trial>) -> Result<RunRecord> {
         let (shape, recipe) = match &self.earlier {
             Some(earlier) => self.as_before(earlier, dataset)?,
-            None => self.afresh(dataset, is_gpu)?,
+            None => self.afresh(dataset, is_gpu, trial)?,
         };
         self.request.recipe.check_that_all_count(&recipe)?;
         let mut record = self.run.record_for(&shape, dataset, &recipe)?;
@@ -146,7 +153,7 @@ impl<'a> Settlement<'a> {
         earlier.conflict_with(&shape, dataset, &recipe).map_or(Ok((shape, recipe)), refuse)
     }
 
-    fn afresh(&self, dataset: &Dataset, is_gpu: bool) -> Result<(Config, Recipe)> {
+    fn afresh(&self, dataset: &Dataset, is_gpu: bool, trial: Option<&Trial>) -> Result<(Config, Recipe)> {
         let Request { data, init, shape: changes, .. } = self.request;
         let vocab_size = dataset.vocabulary().len();
         let validates = dataset.split(SplitName::Valid).is_some();
@@ -164,14 +171,39 @@ impl<'a> Settlement<'a> {
             (changes.resolve(vocab_size)?, Recipe::for_preset(changes.base().name)?)
         } else if data.is_some() {
             let training_tokens = dataset.train().tokens();
-            automatic::for_corpus(Circumstances { training_tokens, vocab_size, validates, is_gpu })?
+            let circumstances = Circumstances { training_tokens, vocab_size, validates, is_gpu };
+            match trial {
+                _ if self.request.recipe.are_for_nesterov() => automatic::for_the_papers_optimizer(circumstances)?,
+                Some(trial) => return trial.fit_size_and_length(circumstances, self.request.recipe),
+                None => automatic::for_corpus(circumstances)?,
+            }
         } else {
             (Config::preset("tiny")?, Recipe::for_preset("tiny")?)
         };
+        if let Some(trial) = trial {
+            let recipe = trial.fit_length(&shape, recipe, self.request.recipe)?;
+            return Ok((shape, recipe));
+        }
         if self.request.recipe.set_length() {
             recipe.patience = None;
         }
         Ok((shape, self.request.recipe.apply(&recipe)))
+    }
+}
+
+/// A job script repeats its time at each restart. Any other would make the `earlier` run another one.
+fn check_time(time: Duration, changes: &RecipeChanges, earlier: Option<&RunRecord>) -> Result<()> {
+    ensure_setting!(!time.is_zero(), "training", "time" = 0, "above 0");
+    let refuse = |reason: &str| Err(Error::inapplicable("training", "time", reason));
+    if changes.set_length() {
+        return refuse("it sets the length of the run, and so do epochs and steps");
+    }
+    match earlier.map(|earlier| earlier.origin.as_ref().and_then(|origin| origin.seconds)) {
+        Some(None) => refuse("the run has a length already, which epochs or steps can change"),
+        Some(Some(seconds)) if seconds != time.as_secs_f64() => {
+            refuse(&format!("the run was fitted to {seconds} s, and only epochs or steps can change its length"))
+        }
+        Some(Some(_)) | None => Ok(()),
     }
 }
 

@@ -24,6 +24,17 @@ pub(super) fn batch_tokens(network: &Network, recipe: &Recipe, ranks: usize) -> 
     (pass_tokens / rows_per_token).clamp(FEWEST_BATCH_TOKENS, Scoring::default().batch_tokens)
 }
 
+pub(super) fn scoring(network: &Network, recipe: &Recipe, ranks: usize) -> Scoring {
+    Scoring { mode: recipe.mode, batch_tokens: batch_tokens(network, recipe, ranks), ..Scoring::default() }
+}
+
+/// Returns how many of the ranks share a validation.
+pub(super) fn readers(network: &Network, recipe: &Recipe, ranks: usize) -> usize {
+    // A recurrence reads a stream from its start, so no rank could begin in the middle.
+    let is_serial = recipe.mode == Mode::Stream && network.context().is_none();
+    if is_serial { 1 } else { ranks }
+}
+
 /// Returns the mean loss of `split`, with the same bits on every rank, or `None` if any rank's `progress` broke.
 /// `progress` is given the lines that this rank has done.
 pub(super) fn validation_loss(
@@ -34,12 +45,9 @@ pub(super) fn validation_loss(
     progress: &mut dyn FnMut(u64) -> ControlFlow<()>,
 ) -> Result<Option<f64>> {
     let network = model.network();
-    // A recurrence reads a stream from its start, so no rank could begin in the middle.
-    let is_serial = recipe.mode == Mode::Stream && network.context().is_none();
-    let readers = if is_serial { 1 } else { team.size };
+    let readers = readers(&network, recipe, team.size);
     let lines = share(split.lines() as usize, team.rank, readers);
-    let batch_tokens = batch_tokens(&network, recipe, team.size);
-    let scoring = Scoring { mode: recipe.mode, batch_tokens, ..Scoring::default() };
+    let scoring = scoring(&network, recipe, team.size);
 
     let mut own_share = Some(0.0);
     if team.rank < readers && !lines.is_empty() {

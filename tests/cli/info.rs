@@ -16,7 +16,7 @@ fn a_preset_is_counted_on_its_benchmarks_vocabulary() {
 #[test]
 fn anything_else_is_refused_with_the_presets_names() {
     let scratch = Scratch::new();
-    scratch.run("info gcnn-15").refused("does not exist, and is none of the presets tiny, small, ptb, gcnn-8");
+    scratch.run("info gcnn-15").refused("does not exist, and is none of the presets tiny, small, ptb, ptb-fast");
     scratch.run("info .").refused("neither a model nor a prepared folder");
     scratch.run("info").misused("required");
 }

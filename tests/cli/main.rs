@@ -3,9 +3,11 @@
 mod bench;
 mod bench_kernel;
 mod corpora;
+mod deadline;
 mod doctor;
 mod eval;
 mod examples;
+mod export;
 #[cfg(unix)]
 mod full_disk;
 mod general;
@@ -19,6 +21,7 @@ mod optimizers;
 mod prepare;
 mod prose;
 mod real_files;
+mod rescore;
 mod resume;
 mod runs;
 mod samples;

@@ -58,12 +58,12 @@ fn prepared_data_trains_as_its_text_does_and_the_seed_matters() {
 }
 
 #[test]
-fn one_file_is_prose_and_gets_a_size_and_a_stopping_rule() {
+fn one_file_is_prose_and_gets_a_size_and_a_length() {
     let scratch = Scratch::new();
     let line = |index: usize| format!("Well, w{} met w{}!\n", index * index % 13, index.pow(3) % 11);
     scratch.write("book.txt", (0..60).map(line).collect::<String>() + "hapax\n");
     let outcome = scratch.run("train book.txt --out run --threads 1").succeeded();
-    assert!(outcome.stderr.contains("after 3 validations in a row"), "{outcome:#?}");
+    assert!(outcome.stderr.contains("stop: after epoch 40\n"), "{outcome:#?}");
     assert!(outcome.stdout.contains("validation perplexity"), "{outcome:#?}");
     let scored = scratch.feed("score run --json", "Well, hapax!\n").record();
     // The common word is one subword, and the one that occurs once is spelled in bytes.
@@ -73,9 +73,11 @@ fn one_file_is_prose_and_gets_a_size_and_a_stopping_rule() {
     let scored = scratch.feed("score words --json", "Well, hapax!\n").record();
     assert_eq!((&scored["tokens"], &scored["oov"]), (&json!(5), &json!(1)));
 
-    scratch.run("train book.txt --out fixed --steps 1 --tokenizer chars").succeeded();
+    // The paper's optimiser goes on while validation improves, unless it is given a length.
+    scratch.run("train book.txt --out open --lr 1 --threads 1").succeeded();
+    scratch.run("train book.txt --out fixed --lr 1 --steps 1 --tokenizer chars").succeeded();
     assert_eq!(
-        (&recipe(&scratch, "run")["patience"], &recipe(&scratch, "fixed")["patience"]),
+        (&recipe(&scratch, "open")["patience"], &recipe(&scratch, "fixed")["patience"]),
         (&json!(3), &Value::Null)
     );
     assert_eq!(scratch.run("info fixed --json").record()["tokenizer"], "chars");

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{mem, process};
 
 use super::memory::{Memory, Meter};
 use super::simd::Packet;
@@ -25,6 +26,8 @@ const TASK_FLOATS: usize = 1 << 14;
 pub(super) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// The process that has the workers. A copy of it that `fork` makes has none, and works alone.
+    process: u32,
     /// The calling thread's scratch memory. Its lock also keeps jobs from overlapping.
     scratch: Mutex<Memory>,
 }
@@ -66,7 +69,7 @@ impl Job<'_> {
 impl Pool {
     pub fn new(threads: usize, scratch_packets: usize, meter: &Arc<Meter>) -> Result<Pool> {
         let scratch = Mutex::new(Memory::new(meter, scratch_packets)?);
-        let mut pool = Pool { shared: Arc::default(), workers: Vec::new(), scratch };
+        let mut pool = Pool { shared: Arc::default(), workers: Vec::new(), process: process::id(), scratch };
         for index in 1..threads {
             let shared = pool.shared.clone();
             let scratch = Memory::new(meter, scratch_packets)?;
@@ -80,10 +83,14 @@ impl Pool {
         self.workers.len() + 1
     }
 
+    fn is_forked(&self) -> bool {
+        process::id() != self.process
+    }
+
     /// Calls `task` once for each index below `count`, with its thread's scratch memory. Tasks start no jobs.
     pub fn run(&self, count: usize, task: &(dyn Fn(usize, &mut [Packet]) + Sync)) {
         let mut scratch = self.scratch.lock().unwrap_or_else(PoisonError::into_inner);
-        if count <= 1 || self.workers.is_empty() {
+        if count <= 1 || self.workers.is_empty() || self.is_forked() {
             for index in 0..count {
                 task(index, scratch.as_mut());
             }
@@ -164,6 +171,9 @@ fn wait_until(done: impl Fn() -> bool, rest: impl Fn()) {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        if self.is_forked() {
+            return mem::forget(mem::take(&mut self.workers));
+        }
         self.shared.closed.store(true, SeqCst);
         self.shared.epoch.fetch_add(1, SeqCst);
         for worker in self.workers.drain(..) {

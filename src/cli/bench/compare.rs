@@ -12,8 +12,8 @@ use gcnn::{Error, Result};
 use serde_json::{Value, json};
 
 use super::positive;
-use crate::output::{Output, note};
-use crate::table::{Table, duration, ratio};
+use crate::cli::output::{Output, note};
+use crate::cli::table::{Table, duration, ratio};
 
 const EXAMPLES: &str = "\
 Examples:

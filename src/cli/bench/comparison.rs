@@ -7,8 +7,8 @@ use gcnn::bench::{Size, Timing};
 use gcnn::plot::{Axis, Chart, Curve};
 use serde_json::{Value, json};
 
-use crate::output::grouped;
-use crate::table::{Table, duration, ratio, rounded};
+use crate::cli::output::grouped;
+use crate::cli::table::{Table, duration, ratio, rounded};
 
 pub(super) struct Row {
     pub model: String,

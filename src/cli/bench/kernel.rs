@@ -9,9 +9,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::with_setting;
-use crate::device::{DeviceArgs, announce_without_table};
-use crate::errors::ensure;
-use crate::output::{Output, note};
+use crate::cli::device::{DeviceArgs, announce_without_table};
+use crate::cli::errors::ensure;
+use crate::cli::output::{Output, note};
 
 const MAX_REPEATS: u64 = 100_000;
 const MAX_SWEEP: usize = 10_000;

@@ -12,11 +12,11 @@ use gcnn::{Error, Result};
 
 use super::comparison::{Comparison, Row};
 use super::{BudgetArgs, positive, setting, with_setting};
-use crate::device::{DeviceArgs, announce_without_table};
-use crate::errors::ensure;
-use crate::output::{Output, note};
-use crate::subject::Subject;
-use crate::table::duration;
+use crate::cli::device::{DeviceArgs, announce_without_table};
+use crate::cli::errors::ensure;
+use crate::cli::output::{Output, note};
+use crate::cli::subject::Subject;
+use crate::cli::table::duration;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -2,8 +2,8 @@
 
 use gcnn::bench::{KernelTime, Pass, Work};
 
-use crate::output::grouped;
-use crate::table::{Table, duration, ratio, rounded};
+use crate::cli::output::grouped;
+use crate::cli::table::{Table, duration, ratio, rounded};
 
 /// Launches of one kernel in one pass.
 #[derive(Default)]

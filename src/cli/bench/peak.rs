@@ -5,10 +5,10 @@ use gcnn::{Device, Result};
 use serde_json::json;
 
 use super::{seconds, setting, with_setting};
-use crate::device::{HardwareArgs, announce};
-use crate::errors::ensure;
-use crate::output::Output;
-use crate::table::rounded;
+use crate::cli::device::{HardwareArgs, announce};
+use crate::cli::errors::ensure;
+use crate::cli::output::Output;
+use crate::cli::table::rounded;
 
 /// Measure the CPU's limits: multiply-adds in registers, and reading memory
 #[derive(clap::Args)]

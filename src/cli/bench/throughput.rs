@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::launches::{megabytes, profile_table};
 use super::{BudgetArgs, positive, setting, with_setting};
-use crate::device::{DeviceArgs, announce};
-use crate::output::{Output, grouped};
-use crate::subject::SubjectArgs;
-use crate::table::{duration, ratio, rounded};
+use crate::cli::device::{DeviceArgs, announce};
+use crate::cli::output::{Output, grouped};
+use crate::cli::subject::SubjectArgs;
+use crate::cli::table::{duration, ratio, rounded};
 
 pub(super) const TRAIN_EXAMPLES: &str = "\
 Examples:

@@ -3,7 +3,7 @@
 use gcnn::Result;
 use gcnn::data::TextFormat;
 
-use crate::errors::ensure;
+use crate::cli::errors::ensure;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Text")]

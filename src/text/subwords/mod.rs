@@ -89,6 +89,16 @@ impl Subwords {
         &self.0.definition
     }
 
+    /// Returns the usual name of the tokenizer's file, and its bytes.
+    pub(super) fn file(&self) -> (&'static str, Vec<u8>) {
+        match self.definition() {
+            Definition::Json(text) => ("tokenizer.json", text.clone().into_bytes()),
+            Definition::SentencePiece(base64) => {
+                ("tokenizer.model", BASE64_STANDARD.decode(base64).unwrap_or_default())
+            }
+        }
+    }
+
     /// The number of ids.
     pub(super) fn len(&self) -> usize {
         self.0.pieces.len()

@@ -9,7 +9,7 @@ use crate::text::tokenizer::MARKERS;
 use crate::text::word_table::WordTable;
 
 /// Gives a word a second id, which is then the one that text gets.
-const OVERWRITE: &str = "#fairseq:overwrite";
+pub(super) const OVERWRITE: &str = "#fairseq:overwrite";
 /// What wav2letter calls id 0.
 const WAV2LETTER_START: &str = "<fairseq_style>";
 

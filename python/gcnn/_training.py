@@ -1,0 +1,92 @@
+"""Preparing text, and training on it."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import _native
+from ._arguments import PathLike, Text, as_file, as_json
+
+
+class Prepared(NamedTuple):
+    """A folder of token shards. It can be passed wherever a path can."""
+
+    path: Path
+    vocab_size: int
+    tokens: dict[str, int]
+    """The tokens of each split, by its name."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+class Progress(NamedTuple):
+    """A step that has ended, or a validation. Only a validation has a perplexity, and only a step the rest."""
+
+    step: int
+    last_step: int
+    """The step at which training will end. In sentence mode it is an estimate."""
+    loss: float | None = None
+    lr: float | None = None
+    tokens_per_second: float | None = None
+    valid_perplexity: float | None = None
+
+
+class Run(NamedTuple):
+    """A run that has ended. It can be passed wherever a path can, as to `gcnn.load`."""
+
+    path: Path
+    parameters: int
+    steps: int
+    model_step: int
+    """The step after which the run's model was saved."""
+    resumed_from: int | None
+    valid_perplexity: float | None
+    bits_per_byte: float | None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def prepare(
+    train: Text, out: PathLike, *, valid: Text | None = None, test: Text | None = None, **settings: Any
+) -> Prepared:
+    """Encodes text into the folder `out`, as `gcnn prepare` does.
+
+    Each text is a path or any iterable of strings, which is read once and never held whole. The `settings` are the
+    command's flags, with underscores: `tokenizer`, `lowercase`, `max_vocab`, `min_count`, `vocab`, `field` and `ids`.
+    """
+    if train is None:
+        raise TypeError("train must be a path or an iterable of strings, not None")
+    with as_file(train, "train") as first, as_file(valid, "valid") as second, as_file(test, "test") as third:
+        assert first is not None
+        return Prepared(Path(out), **json.loads(_native.prepare(first, second, third, out, as_json(settings))))
+
+
+def train(
+    data: Text | None = None,
+    out: PathLike | None = None,
+    *,
+    progress: Callable[[Progress], object] | None = None,
+    **settings: Any,
+) -> Run:
+    """Trains a model into the folder `out`, by default the next free `runs/N`, as `gcnn train` does.
+
+    `data` is a text file, a folder of splits, a prepared folder, or an iterable of strings, which is taken as a file of
+    prose. The `settings` are the command's flags, with underscores, such as `preset="small"`, `epochs=3`, `time="10m"`,
+    `cutoffs=[2000]`, `weight_norm=False`, `init=path` and `resume=True`.
+
+    `progress` hears of every step and validation. If it raises, or on Ctrl-C, the run is saved and then the exception
+    goes on. `resume=True` continues from there.
+    """
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be callable, not {type(progress).__name__}")
+
+    def report(record: str) -> None:
+        if progress is not None:
+            progress(Progress(**json.loads(record)))
+
+    with as_file(data, "data") as path:
+        outcome = json.loads(_native.train(path, out, as_json(settings), report))
+    return Run(Path(outcome.pop("path")), **outcome)

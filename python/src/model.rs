@@ -1,0 +1,271 @@
+//! A loaded model, and its states.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::process;
+use std::sync::Arc;
+
+use gcnn::data::{Mode, SplitName};
+use gcnn::{Device, Layers, Line, Options, Sampling, Scoring, TextToEvaluate};
+use numpy::{PyArray1, PyArrayDyn, PyArrayMethods};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use serde_json::json;
+
+use crate::errors::exception;
+use crate::interpreter::{compute, compute_with_pauses};
+use crate::settings::{Settings, choice};
+
+/// Python's signal handlers run after each time that about this much text has been scored.
+const BYTES_BETWEEN_PAUSES: usize = 1 << 19;
+
+type Floats<'py> = Bound<'py, PyArray1<f32>>;
+type Ids<'py> = Bound<'py, PyArray1<u32>>;
+/// A text's log-probability, its tokens' ones, their ids, its unknown words and its bytes.
+type Score<'py> = (f64, Floats<'py>, Ids<'py>, usize, u64);
+
+/// Something that holds a device's memory. A forked process can neither use nor free a GPU's.
+pub struct OnDevice<T> {
+    value: Option<T>,
+    /// The process that has the GPU, if the device is one.
+    owner: Option<u32>,
+}
+
+impl<T> OnDevice<T> {
+    /// Puts `value` on the same device.
+    pub fn sibling<U>(&self, value: U) -> OnDevice<U> {
+        OnDevice { value: Some(value), owner: self.owner }
+    }
+
+    pub fn get(&self) -> PyResult<&T> {
+        let refusal = "CUDA cannot be used after a fork: start workers with 'spawn', or load with device='cpu'";
+        self.value.as_ref().filter(|_| !self.is_lost()).ok_or_else(|| PyRuntimeError::new_err(refusal))
+    }
+
+    fn is_lost(&self) -> bool {
+        self.owner.is_some_and(|owner| owner != process::id())
+    }
+}
+
+impl<T> Drop for OnDevice<T> {
+    fn drop(&mut self) {
+        if self.is_lost() {
+            std::mem::forget(self.value.take());
+        }
+    }
+}
+
+#[pyclass(frozen, module = "gcnn._native")]
+pub struct Model(pub OnDevice<Arc<gcnn::Model>>);
+
+/// What a model has read so far. It never changes, so one state can be advanced in any number of ways.
+#[pyclass(frozen, module = "gcnn")]
+pub struct State(OnDevice<gcnn::State>);
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn load(py: Python, folder: PathBuf, settings: &str) -> PyResult<Model> {
+        let mut settings = Settings::parse(settings)?;
+        let options = settings.device()?;
+        settings.finish()?;
+        compute(py, || {
+            let model = gcnn::Model::load(folder, &options)?;
+            let owner = (model.device().device != Device::Cpu.to_string()).then(process::id);
+            Ok(Model(OnDevice { value: Some(Arc::new(model)), owner }))
+        })
+    }
+
+    /// Returns JSON.
+    fn describe(&self, py: Python) -> PyResult<String> {
+        let model = self.0.get()?;
+        compute(py, || {
+            let network = model.network();
+            let facts = json!({
+                "device": model.device(),
+                "mode": model.mode(),
+                "context": network.context(),
+                "parameters": network.parameter_count(),
+                "tokenizer": model.vocabulary().tokenizer().unit,
+            });
+            Ok(facts.to_string())
+        })
+    }
+
+    fn words(&self) -> PyResult<Vec<&str>> {
+        let vocabulary = self.0.get()?.vocabulary();
+        Ok((0..).map_while(|id| vocabulary.word(id)).collect())
+    }
+
+    fn encode(&self, py: Python, line: &str) -> PyResult<Vec<u32>> {
+        let vocabulary = self.0.get()?.vocabulary();
+        compute(py, || Ok(vocabulary.encode(line)))
+    }
+
+    fn decode(&self, py: Python, ids: Vec<u32>) -> PyResult<String> {
+        let vocabulary = self.0.get()?.vocabulary();
+        compute(py, || Ok(vocabulary.decode(&ids)))
+    }
+
+    /// `how` is the mode, the charge for unknown words and the size of a batch.
+    fn score<'py>(
+        &self,
+        py: Python<'py>,
+        texts: Vec<PyBackedStr>,
+        contexts: Vec<PyBackedStr>,
+        eos: bool,
+        how: (PyBackedStr, PyBackedStr, Option<usize>),
+    ) -> PyResult<Vec<Score<'py>>> {
+        let model = self.0.get()?;
+        let mut scoring = scoring(Some(&how.0), how.2)?;
+        scoring.oov = choice("oov", &how.1)?;
+        let line = |(index, text)| {
+            let mut line = Line::from(text);
+            line.context = contexts.get(index).map_or("", Deref::deref);
+            line.eos = eos;
+            line
+        };
+        let scores = compute_with_pauses(py, |pauses| {
+            let mut bytes = 0;
+            // After an interruption the remaining lines are left out, and the exception takes the result's place.
+            let goes_on = |line: &Line| {
+                bytes += line.text.len() + 1;
+                let is_due = bytes > BYTES_BETWEEN_PAUSES;
+                bytes %= BYTES_BETWEEN_PAUSES;
+                !is_due || pauses.pause(|_| Ok(())).is_continue()
+            };
+            model.score(texts.iter().enumerate().map(line).take_while(goes_on), &scoring)
+        })?;
+        let in_python = |score: gcnn::Score| {
+            let logprobs = PyArray1::from_slice(py, &score.token_logprobs);
+            (score.logprob(), logprobs, PyArray1::from_slice(py, &score.ids), score.oov, score.bytes)
+        };
+        Ok(scores.into_iter().map(in_python).collect())
+    }
+
+    /// Returns JSON.
+    fn evaluate(&self, py: Python, path: PathBuf, settings: &str) -> PyResult<String> {
+        let model = self.0.get()?;
+        let mut settings = Settings::parse(settings)?;
+        let format = settings.format()?;
+        let split = settings.take::<String>("split")?.map(|name| choice::<SplitName>("split", &name)).transpose()?;
+        let scoring = scoring(settings.take::<String>("mode")?.as_deref(), settings.take("batch_tokens")?)?;
+        settings.finish()?;
+        compute_with_pauses(py, |pauses| {
+            let text = TextToEvaluate::open(path, split, &format, model.vocabulary())?;
+            Ok(json!(model.evaluate_with_progress(text, &scoring, |_| pauses.pause(|_| Ok(())))?).to_string())
+        })
+    }
+
+    fn generate<'py>(
+        &self,
+        py: Python<'py>,
+        prompt: &str,
+        settings: &str,
+    ) -> PyResult<(String, Floats<'py>, Ids<'py>)> {
+        let model = self.0.get()?;
+        let mut settings = Settings::parse(settings)?;
+        let mut sampling = Sampling::default();
+        sampling.tokens = settings.take("tokens")?.unwrap_or(sampling.tokens);
+        sampling.temperature = settings.take("temperature")?.unwrap_or(sampling.temperature);
+        sampling.top_k = settings.take("top_k")?;
+        sampling.top_p = settings.take("top_p")?.unwrap_or(sampling.top_p);
+        sampling.seed = settings.take("seed")?.unwrap_or(sampling.seed);
+        sampling.mode = settings.take("mode")?;
+        settings.finish()?;
+        let (text, logprobs, ids) = compute_with_pauses(py, |pauses| {
+            let tokens = gcnn::Generator::new(model, prompt, &sampling)?;
+            let until_interrupted = tokens.take_while(|_| pauses.pause(|_| Ok(())).is_continue());
+            let (ids, logprobs): (Vec<u32>, Vec<f32>) = until_interrupted.collect::<gcnn::Result<_>>()?;
+            Ok((model.vocabulary().decode_after(prompt, &ids), logprobs, ids))
+        })?;
+        Ok((text, PyArray1::from_vec(py, logprobs), PyArray1::from_vec(py, ids)))
+    }
+
+    fn start(&self, py: Python, prompt: &str) -> PyResult<State> {
+        let model = self.0.get()?;
+        let state = compute(py, || model.read(&model.start()?, &model.vocabulary().encode_prompt(prompt).0))?;
+        Ok(State(self.0.sibling(state)))
+    }
+
+    fn advance(&self, py: Python, states: Vec<Py<State>>, ids: Vec<u32>) -> PyResult<Vec<State>> {
+        let model = self.0.get()?;
+        let states = opened(&states)?;
+        let advanced = compute(py, || model.advance(states.into_iter().zip(ids)))?;
+        Ok(advanced.into_iter().map(|state| State(self.0.sibling(state))).collect())
+    }
+
+    fn score_next<'py>(&self, py: Python<'py>, states: Vec<Py<State>>, ids: Vec<u32>) -> PyResult<Floats<'py>> {
+        let model = self.0.get()?;
+        let states = opened(&states)?;
+        Ok(PyArray1::from_vec(py, compute(py, || model.score_next(states.into_iter().zip(ids)))?))
+    }
+
+    fn top_k(&self, py: Python, states: Vec<Py<State>>, k: usize) -> PyResult<Vec<Vec<(u32, f32)>>> {
+        let model = self.0.get()?;
+        let states = opened(&states)?;
+        compute(py, || model.top_k(states, k))
+    }
+
+    fn distribution<'py>(&self, py: Python<'py>, state: &State) -> PyResult<Floats<'py>> {
+        let model = self.0.get()?;
+        let state = state.0.get()?;
+        Ok(PyArray1::from_vec(py, compute(py, || model.distribution(state))?))
+    }
+
+    fn spelling_logprob(&self, py: Python, word: &str) -> PyResult<f32> {
+        let vocabulary = self.0.get()?.vocabulary();
+        compute(py, || Ok(vocabulary.spelling_logprob(word)))
+    }
+}
+
+#[pymethods]
+impl State {
+    /// A state never changes, so it is its own copy.
+    fn __copy__(this: Py<State>) -> Py<State> {
+        this
+    }
+
+    fn __deepcopy__(this: Py<State>, _memo: Py<PyAny>) -> Py<State> {
+        this
+    }
+}
+
+fn opened(states: &[Py<State>]) -> PyResult<Vec<&gcnn::State>> {
+    states.iter().map(|state| state.get().0.get()).collect()
+}
+
+fn scoring(mode: Option<&str>, batch_tokens: Option<usize>) -> PyResult<Scoring> {
+    let mut scoring = Scoring::default();
+    scoring.mode = mode.map_or(Ok(Mode::Auto), |mode| choice("mode", mode))?;
+    scoring.batch_tokens = batch_tokens.unwrap_or(scoring.batch_tokens);
+    scoring.check().map_err(exception)?;
+    Ok(scoring)
+}
+
+type NamedArrays<'py> = Vec<(String, Bound<'py, PyArrayDyn<f32>>)>;
+
+/// Returns a model's shape as JSON, with its layers spelled out, and its parameters as its file has them.
+#[pyfunction]
+pub fn read_parameters(py: Python<'_>, folder: PathBuf) -> PyResult<(String, NamedArrays<'_>)> {
+    let (shape, parameters) = compute(py, || {
+        let mut options = Options::default();
+        options.device = Device::Cpu;
+        let mut model = gcnn::Model::load(folder, &options)?;
+        let mut shape = json!(model.config());
+        if let Layers::Gcnn(layers) = &model.config().layers {
+            let spelled = layers.iter().map(|layer| json!([layer.width, layer.taps, layer.back, layer.inner]));
+            shape["layers"]["gcnn"] = spelled.collect();
+        }
+        let mut parameters = Vec::new();
+        for (name, _) in model.network().parameters() {
+            parameters.push((model.engine().parameter(&name)?, name));
+        }
+        Ok((shape.to_string(), parameters))
+    })?;
+    let in_python = |(array, name): (gcnn::Array, String)| {
+        Ok((name, PyArray1::from_slice(py, array.values()).reshape(array.shape())?))
+    };
+    Ok((shape, parameters.into_iter().map(in_python).collect::<PyResult<_>>()?))
+}

@@ -1,0 +1,260 @@
+//! Fits a run to the time that it may take.
+//!
+//! A few steps of a model that is then thrown away show how fast the device is. They give a number of steps, which goes
+//! into the recipe. From there on nothing depends on the clock, so the run resumes like any other.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::automatic::{self, Circumstances, MOST_EPOCHS, WIDTHS};
+use super::fit::check_fit;
+use super::parts::Divider;
+use super::recipe::Recipe;
+use super::recipe_changes::RecipeChanges;
+use super::schedule::Schedule;
+use super::validation;
+use crate::backend::{Engine, Options, Part, Room, flops};
+use crate::data::{Batch, Batches, Cursor, Dataset, SplitName};
+use crate::error::{Error, Result};
+use crate::model::{Config, Description, Model};
+use crate::ranks::Team;
+
+/// A trial takes this share of the time, within these limits.
+const TRIAL_SHARE: f64 = 0.02;
+const LONGEST_TRIAL: Duration = Duration::from_secs(20);
+const FEWEST_TRIAL_STEPS: usize = 3;
+/// The size is settled after this many trials at most.
+const MOST_TRIALS: usize = 3;
+/// Validation is timed, and arithmetic is counted, on about this many tokens.
+const SAMPLE_TOKENS: u64 = 4096;
+/// This share of the time is kept for saving, and for a device that slows down.
+const RESERVE: f64 = 0.05;
+/// Short epochs are validated no more often than this in all.
+const MOST_VALIDATIONS: u64 = 10;
+
+/// The time that a job may take, and when it began.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Deadline {
+    pub start: Instant,
+    pub time: Duration,
+}
+
+/// All that a trial needs but the shape and the recipe. Every rank takes part, and gets rank 0's result.
+pub(super) struct Trial<'a> {
+    pub deadline: Deadline,
+    pub dataset: &'a Dataset,
+    pub room: &'a Room,
+    pub options: &'a Options,
+    pub team: &'a Arc<Team>,
+}
+
+/// What a trial has shown.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+struct Speed {
+    step_seconds: f64,
+    validation_seconds: f64,
+    tokens_per_step: f64,
+    /// What is left for steps and validations.
+    seconds_left: f64,
+}
+
+impl Trial<'_> {
+    /// Returns `base` with the `changes`, and with as many steps as there is time for.
+    pub fn fit_length(&self, shape: &Config, base: Recipe, changes: &RecipeChanges) -> Result<Recipe> {
+        // Only a schedule that knows the run's end can finish the model by then.
+        let schedule = match base.schedule {
+            Schedule::Plateau | Schedule::Constant | Schedule::Linear => Schedule::Linear,
+            Schedule::Cosine => Schedule::Cosine,
+        };
+        let mut recipe = changes.apply(&Recipe { schedule, patience: None, ..base });
+        self.measure(shape, &recipe)?.fit(&mut recipe, self.dataset.train().tokens());
+        Ok(recipe)
+    }
+
+    /// Returns the widest model that there is time to train, and its recipe. A corpus that is too small to fill the
+    /// time gets a run that ends early.
+    pub fn fit_size_and_length(&self, corpus: Circumstances, changes: &RecipeChanges) -> Result<(Config, Recipe)> {
+        let useful_tokens = (MOST_EPOCHS * corpus.training_tokens) as f64;
+        let recipe_for = |width, tokens| Result::<_>::Ok(changes.apply(&automatic::recipe_for(width, tokens, corpus)?));
+        let speed_of = |width| {
+            let recipe = Recipe { steps: Some(1), ..recipe_for(width, useful_tokens)? };
+            self.measure(&automatic::shape_of(width, corpus)?, &recipe)
+        };
+        // The first trial is narrow, so that it is short on any device.
+        let mut width = automatic::for_corpus(corpus)?.0.embed.min(WIDTHS[2]);
+        let mut speed = speed_of(width)?;
+        for _ in 1..MOST_TRIALS {
+            let better =
+                self.widest(speed.affordable_tokens() * self.token_cost(width, corpus)?, useful_tokens, corpus)?;
+            if better == width {
+                break;
+            }
+            (width, speed) = (better, speed_of(better)?);
+        }
+
+        let mut recipe = recipe_for(width, speed.affordable_tokens().min(useful_tokens))?;
+        speed.limited_to(useful_tokens).fit(&mut recipe, corpus.training_tokens);
+        Ok((automatic::shape_of(width, corpus)?, recipe))
+    }
+
+    /// Returns the largest width that fits the memory, and whose tokens cost at most these `operations`.
+    fn widest(&self, operations: f64, useful_tokens: f64, corpus: Circumstances) -> Result<usize> {
+        let mut widest = WIDTHS[0];
+        for width in WIDTHS {
+            let needed = automatic::tokens_needed(width);
+            if needed > useful_tokens || needed * self.token_cost(width, corpus)? > operations {
+                break;
+            }
+            let recipe = automatic::recipe_for(width, needed, corpus)?;
+            match self.check_fit(&automatic::shape_of(width, corpus)?, &recipe) {
+                Err(Error::OutOfMemory { .. }) => break,
+                other => other?,
+            }
+            widest = width;
+        }
+        self.team.broadcast(self.team.leads().then_some(widest))
+    }
+
+    /// Returns the operations for a token at this width, going by the start of the text.
+    fn token_cost(&self, width: usize, corpus: Circumstances) -> Result<f64> {
+        let ids = self.dataset.train().ids(0..corpus.training_tokens.min(SAMPLE_TOKENS))?;
+        let mut batch = Batch::new();
+        batch.push(ids, ids)?;
+        let network = automatic::shape_of(width, corpus)?.network(corpus.vocab_size)?;
+        Ok(flops::training(&network, &batch) as f64 / ids.len() as f64)
+    }
+
+    fn check_fit(&self, shape: &Config, recipe: &Recipe) -> Result<()> {
+        let network = shape.network(self.dataset.vocabulary().len())?;
+        check_fit(self.room, &network, self.dataset, recipe, self.team.size)
+    }
+
+    fn measure(&self, shape: &Config, recipe: &Recipe) -> Result<Speed> {
+        let Trial { deadline, dataset, options, team, .. } = *self;
+        recipe.check()?;
+        self.check_fit(shape, recipe)?;
+        let setup_start = Instant::now();
+        let vocabulary = dataset.vocabulary().clone();
+        let mut model = Model::blank(Description { config: shape.clone(), vocabulary, mode: recipe.mode }, options)?;
+        model.engine().initialize(recipe.seed, recipe.dropout)?;
+        model.engine().join(team)?;
+        // The run will have to do as much again.
+        let setup = setup_start.elapsed();
+
+        let (step_seconds, tokens_per_step) = self.time_steps(model.engine(), recipe)?;
+        let validation_seconds = self.time_validation(&model, recipe)?;
+        let left = deadline.time.mul_f64(1.0 - RESERVE).saturating_sub(deadline.start.elapsed() + setup);
+        let speed = Speed { step_seconds, validation_seconds, tokens_per_step, seconds_left: left.as_secs_f64() };
+        team.broadcast(team.leads().then_some(speed))
+    }
+
+    /// Returns the mean seconds and targets of a step.
+    fn time_steps(&self, engine: &mut Engine, recipe: &Recipe) -> Result<(f64, f64)> {
+        let Trial { deadline, dataset, team, .. } = *self;
+        let order = recipe.order(engine.network());
+        let batches = Batches::new(dataset.train(), order, recipe.batch_tokens, recipe.seed)?;
+        let divider = Divider::new(engine.network(), &batches, order, team.size, recipe.accumulate)?;
+        let mut cursor = Cursor::default();
+        let mut batch = Batch::new();
+        let mut part = Batch::new();
+        // At a rate of zero no step can diverge, and then be skipped and cheap.
+        let step = recipe.step(0.0);
+        let mut submit = |engine: &mut Engine| {
+            cursor = batches.fill(cursor, &mut batch)?;
+            let targets = batch.target_count();
+            let passes = divider.passes(&batch);
+            for pass in 0..passes {
+                divider.fill(&batch, team.rank, pass, &mut part);
+                let place = Part { targets, is_first: pass == 0, is_last: pass + 1 == passes };
+                engine.submit(&part, &mut [], &step, place)?;
+            }
+            Result::<usize>::Ok(targets)
+        };
+        // The first step allocates, and does not count.
+        submit(engine)?;
+        engine.collect()?;
+
+        let length = deadline.time.mul_f64(TRIAL_SHARE).min(LONGEST_TRIAL);
+        let start = Instant::now();
+        let mut steps = 1;
+        let mut targets = submit(engine)?;
+        while team.broadcast(team.leads().then(|| steps < FEWEST_TRIAL_STEPS || start.elapsed() < length))? {
+            // As in training, one step is in flight while the next is built.
+            targets += submit(engine)?;
+            engine.collect()?;
+            steps += 1;
+        }
+        engine.collect()?;
+        Ok((start.elapsed().as_secs_f64() / steps as f64, targets as f64 / steps as f64))
+    }
+
+    /// Returns the seconds of a whole validation, from those of its first lines.
+    fn time_validation(&self, model: &Model, recipe: &Recipe) -> Result<f64> {
+        let Some(split) = self.dataset.split(SplitName::Valid) else { return Ok(0.0) };
+        let scoring = validation::scoring(&model.network(), recipe, self.team.size);
+        let mut tokens = split.tokens();
+        let start = Instant::now();
+        model.evaluate_lines(split, 0..split.lines(), &scoring, &mut |so_far| {
+            if so_far.tokens < SAMPLE_TOKENS {
+                return ControlFlow::Continue(());
+            }
+            tokens = so_far.tokens;
+            ControlFlow::Break(())
+        })?;
+        let readers = validation::readers(&model.network(), recipe, self.team.size);
+        Ok(start.elapsed().as_secs_f64() * split.tokens() as f64 / tokens as f64 / readers as f64)
+    }
+}
+
+impl Speed {
+    /// Returns about how many tokens there is time to train on.
+    fn affordable_tokens(&self) -> f64 {
+        self.seconds_left / self.step_seconds * self.tokens_per_step
+    }
+
+    /// Returns the same speed, with no more time than these tokens take.
+    fn limited_to(self, tokens: f64) -> Speed {
+        let of_validations = (MOST_VALIDATIONS + 1) as f64 * self.validation_seconds;
+        let needed = tokens / self.tokens_per_step * self.step_seconds + of_validations;
+        Speed { seconds_left: self.seconds_left.min(needed), ..self }
+    }
+
+    /// Gives `recipe` as many steps as there is time for, and at least one. An epoch has `epoch_tokens`.
+    fn fit(&self, recipe: &mut Recipe, epoch_tokens: u64) {
+        let steps_in = |seconds: f64| ((seconds / self.step_seconds) as u64).max(1);
+        let most_steps = steps_in(self.seconds_left);
+        let epoch_steps = (epoch_tokens as f64 / self.tokens_per_step).ceil() as u64;
+        if recipe.valid_every.is_none() && most_steps > MOST_VALIDATIONS * epoch_steps {
+            recipe.valid_every = Some(most_steps.div_ceil(MOST_VALIDATIONS));
+        }
+        // The last validation comes on top of the regular ones.
+        let validation_share = self.validation_seconds / recipe.valid_every.unwrap_or(epoch_steps) as f64;
+        let stepping_share = self.step_seconds / (self.step_seconds + validation_share);
+        recipe.steps = Some(steps_in((self.seconds_left - self.validation_seconds) * stepping_share));
+        recipe.epochs = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fit(seconds_left: f64, epoch_tokens: u64, valid_every: Option<u64>) -> (Option<u64>, Option<u64>) {
+        let speed = Speed { step_seconds: 0.5, validation_seconds: 50.0, tokens_per_step: 1000.0, seconds_left };
+        let mut recipe = Recipe { valid_every, ..Recipe::default() };
+        speed.fit(&mut recipe, epoch_tokens);
+        assert_eq!(recipe.epochs, None);
+        (recipe.steps, recipe.valid_every)
+    }
+
+    #[test]
+    fn steps_and_validations_together_fill_the_time() {
+        // Four epochs of 100 steps take 200 s, their validations as much, and the last validation 50 s.
+        assert_eq!(fit(450.0, 100_000, None), (Some(400), None));
+        assert_eq!(fit(550.0, 1000, Some(100)), (Some(500), Some(100)));
+        // Epochs of one step are not each validated.
+        assert_eq!(fit(500.0, 1000, None), (Some(450), Some(100)));
+        assert_eq!(fit(0.0, 100_000, None), (Some(1), None));
+    }
+}
