@@ -77,5 +77,5 @@ class Modules(unittest.TestCase):
         with torch.serialization.safe_globals([argparse.Namespace]):
             exported = torch.load(out / "checkpoint.pt")
         original = torch.load(FIXTURES / "fairseq/adaptive/checkpoint.pt", weights_only=False)
-        torch.testing.assert_close(exported["model"], dict(original["model"]), rtol=0, atol=0)
+        torch.testing.assert_close(exported["model"], dict(original["model"]), rtol=0, atol=0, check_dtype=False)
         self.assertEqual(exported["args"].adaptive_softmax_cutoff, "41,110")

@@ -152,12 +152,9 @@ impl Planner<'_> {
         let product = Product { tile, gemm, weights, kind, learns: false, rows, has_company: self.branches.open > 0 };
         let flops = 2 * (problem.rows * problem.columns * problem.depth) as u64;
         let bytes = a.bytes() + b.bytes() + Matrix::ELEMENT_BYTES * problem.rows * problem.columns;
-        self.push_product(
-            &product,
-            epilogue,
-            Pass::Update,
-            Work { flops, issued_flops: flops, ..traffic(bytes, bytes) },
-        );
+        let work = Work { flops, issued_flops: flops, ..traffic(bytes, bytes) };
+        // A product may load its right operand before it waits, and here that is the result of the launch before.
+        self.push_product(&product, epilogue, Pass::Update, work).dependent = false;
     }
 
     fn push_product(&mut self, product: &Product, epilogue: Epilogue, pass: Pass, work: Work) -> &mut KernelTime {
