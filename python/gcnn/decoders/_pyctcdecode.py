@@ -9,7 +9,7 @@ from .._native import Prefix
 from ._scorer import open_scorer
 
 # pyctcdecode keeps only the better of two hypotheses that end alike. Words further back than this seldom matter.
-LONGEST_ORDER = 6
+LONGEST_ORDER = 4
 
 
 class PyctcdecodeLM:
