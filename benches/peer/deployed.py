@@ -21,6 +21,8 @@ from .weights import HEAD, TAIL
 Floats = NDArray[np.float32]
 
 FUSED = "com.microsoft"
+# Without VNNI the runtime's sums saturate on 8-bit weights. These are the 7 bits of `reduce_range`, and run as fast.
+LARGEST_WEIGHT = 63
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Graph:
 
     def quantised(self, matrix: Floats) -> tuple[str, str]:
         """The integers of an `[outputs, inputs]` matrix, transposed, and each output's scale."""
-        scales = np.maximum(np.abs(matrix).max(axis=1), 1e-30) / 127
+        scales = np.maximum(np.abs(matrix).max(axis=1), 1e-30) / LARGEST_WEIGHT
         integers = np.rint(matrix / scales[:, None]).astype(np.int8)
         return self.constant(integers.T), self.constant(scales)
 
