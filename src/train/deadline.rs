@@ -68,7 +68,7 @@ impl Trial<'_> {
             Schedule::Cosine => Schedule::Cosine,
         };
         let mut recipe = changes.apply(&Recipe { schedule, patience: None, ..base });
-        self.measure(shape, &recipe)?.fit(&mut recipe, self.dataset.train().tokens());
+        self.measure(shape, &recipe)?.fit(&mut recipe, self.dataset.train().tokens(), f64::INFINITY);
         Ok(recipe)
     }
 
@@ -94,7 +94,7 @@ impl Trial<'_> {
         }
 
         let mut recipe = recipe_for(width, speed.affordable_tokens().min(useful_tokens))?;
-        speed.limited_to(useful_tokens).fit(&mut recipe, corpus.training_tokens);
+        speed.fit(&mut recipe, corpus.training_tokens, useful_tokens);
         Ok((automatic::shape_of(width, corpus)?, recipe))
     }
 
@@ -213,16 +213,11 @@ impl Speed {
         self.seconds_left / self.step_seconds * self.tokens_per_step
     }
 
-    /// Returns the same speed, with no more time than these tokens take.
-    fn limited_to(self, tokens: f64) -> Speed {
-        let of_validations = (MOST_VALIDATIONS + 1) as f64 * self.validation_seconds;
-        let needed = tokens / self.tokens_per_step * self.step_seconds + of_validations;
-        Speed { seconds_left: self.seconds_left.min(needed), ..self }
-    }
-
-    /// Gives `recipe` as many steps as there is time for, and at least one. An epoch has `epoch_tokens`.
-    fn fit(&self, recipe: &mut Recipe, epoch_tokens: u64) {
-        let steps_in = |seconds: f64| ((seconds / self.step_seconds) as u64).max(1);
+    /// Gives `recipe` as many steps as there is time for, up to `most_tokens`, and at least one step. An epoch has
+    /// `epoch_tokens`.
+    fn fit(&self, recipe: &mut Recipe, epoch_tokens: u64, most_tokens: f64) {
+        let useful_steps = most_tokens / self.tokens_per_step;
+        let steps_in = |seconds: f64| ((seconds / self.step_seconds).min(useful_steps) as u64).max(1);
         let most_steps = steps_in(self.seconds_left);
         let epoch_steps = (epoch_tokens as f64 / self.tokens_per_step).ceil() as u64;
         if recipe.valid_every.is_none() && most_steps > MOST_VALIDATIONS * epoch_steps {
@@ -243,7 +238,7 @@ mod tests {
     fn fit(seconds_left: f64, epoch_tokens: u64, valid_every: Option<u64>) -> (Option<u64>, Option<u64>) {
         let speed = Speed { step_seconds: 0.5, validation_seconds: 50.0, tokens_per_step: 1000.0, seconds_left };
         let mut recipe = Recipe { valid_every, ..Recipe::default() };
-        speed.fit(&mut recipe, epoch_tokens);
+        speed.fit(&mut recipe, epoch_tokens, 2e6);
         assert_eq!(recipe.epochs, None);
         (recipe.steps, recipe.valid_every)
     }
@@ -255,6 +250,8 @@ mod tests {
         assert_eq!(fit(550.0, 1000, Some(100)), (Some(500), Some(100)));
         // Epochs of one step are not each validated.
         assert_eq!(fit(500.0, 1000, None), (Some(450), Some(100)));
+        // More time does not lengthen a run beyond its most tokens.
+        assert_eq!(fit(1e6, 1000, None), (Some(2000), Some(200)));
         assert_eq!(fit(0.0, 100_000, None), (Some(1), None));
     }
 }

@@ -35,7 +35,8 @@ fn the_time_becomes_steps_of_a_schedule_that_ends_and_is_never_fitted_again() {
 fn a_small_text_does_not_fill_a_long_time() {
     let scratch = scratch();
     let trained = scratch.run("train text --out run --time 1h --json").record();
-    assert!((39..=45).contains(&trained["steps"].as_u64().unwrap()), "{trained}");
+    // Forty epochs of two steps, which differ a little in size.
+    assert!((79..=80).contains(&trained["steps"].as_u64().unwrap()), "{trained}");
     // However short the time, there is a model.
     assert_eq!(scratch.run("train text --out hurried --time 1ns --json").record()["steps"], 1);
 }
