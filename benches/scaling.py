@@ -1,10 +1,11 @@
-"""Times a large model's first answer, and `eval` on a text and on one ten times as long: `scaling.py GCNN`.
+"""Measures `eval` on ever longer texts, and large models' first answer and private memory: `scaling.py GCNN`.
 
-The models are made by one step of training, in the temporary folder, and are read from the page cache. That takes 3 GB
+The models are made by one step of training, in the temporary folder, and are read from the page cache. That takes 5 GB
 of disk and 5 GB of memory.
 """
 
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -47,6 +48,19 @@ def first_answer(gcnn: str, model: str, sentence: bytes) -> float:
         return time.perf_counter() - start
 
 
+def private_megabytes(command: list[str]) -> float:
+    """The most memory that no file backs, looked at every 10 ms. It needs Linux."""
+    kilobytes = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            kilobytes = max(kilobytes, int(found[1]) if found else 0)
+            time.sleep(0.01)
+    if process.returncode != 0:
+        sys.exit("gcnn failed")
+    return kilobytes * 1024 / 1e6
+
+
 def main(gcnn: str, folder: Path) -> None:
     text = folder / "text"
     model = make_model(gcnn, folder, "small", 10_000)
@@ -61,6 +75,13 @@ def main(gcnn: str, folder: Path) -> None:
     write_lines(text, [*zipf(LINE_WORDS - 3, words), 15_000, 100_000, words - 1])
     times = sorted(first_answer(gcnn, model, text.read_bytes()) for _ in range(RUNS))
     print("First answer of `score` with `gcnn-14`:", ", ".join(f"{seconds:.2f} s" for seconds in times))
+
+    words = 793_471
+    model = make_model(gcnn, folder, "gcnn-8b", words)
+    write_lines(text, zipf(750 * LINE_WORDS, words))
+    for precision in ("auto", "int8"):
+        megabytes = private_megabytes([gcnn, "score", model, str(text), "--device=cpu", f"--precision={precision}"])
+        print(f"Private memory of `score` with `gcnn-8b`, at --precision {precision}: {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":
