@@ -66,6 +66,13 @@ const PRESETS: &[Preset] = &[
         softmax: Softmax::Tied,
     },
     Preset {
+        name: "ptb-best",
+        benchmark: PENN_TREEBANK,
+        embed: 256,
+        body: Body::Projected("[P(256,3,128)]*7"),
+        softmax: Softmax::Tied,
+    },
+    Preset {
         name: "wikitext-103",
         benchmark: WIKITEXT_103,
         embed: 512,

@@ -172,6 +172,9 @@ impl Recipe {
                 ..small
             },
             "ptb-fast" => by_muon,
+            "ptb-best" => {
+                Recipe { epochs: Some(14), lr: 0.008, hold: 0.2, weight_decay: 0.15, dropout: 0.25, ..by_muon }
+            }
             "wikitext-103" => Recipe { mode: Mode::Stream, window: 1024, epochs: Some(10), ..by_muon_at_scale },
             "billion-word" => Recipe { epochs: Some(2), valid_every: Some(5000), dropout: 0.0, ..by_muon_at_scale },
             "lstm-small" => for_lstm(Recipe { batch_tokens: 1024, ..small }),
