@@ -61,8 +61,8 @@ const PRESETS: &[Preset] = &[
     Preset {
         name: "ptb-fast",
         benchmark: PENN_TREEBANK,
-        embed: 160,
-        body: Body::Projected("[P(192,3,96)]*5"),
+        embed: 128,
+        body: Body::Projected("[P(192,3,96)]*6"),
         softmax: Softmax::Tied,
     },
     Preset {
