@@ -7,17 +7,35 @@ use std::process::{Command, ExitCode};
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
-/// Machine code and PTX for each. Cards newer than Hopper compile the `compute_80` PTX when they load it.
-const ARCHITECTURES: [&str; 2] = ["80", "90a"];
+/// The kinds of card that get machine code, oldest first. Each serves the later cards up to the next.
+const ARCHITECTURES: [Architecture; 5] = [
+    Architecture { capability: 75, code: "75", ptx: "75", oldest_nvcc: 12_000 },
+    Architecture { capability: 80, code: "80", ptx: "80", oldest_nvcc: 12_000 },
+    Architecture { capability: 90, code: "90a", ptx: "90a", oldest_nvcc: 12_000 },
+    // Without Hopper's own instructions, this PTX has the portable kernels and dependent launch.
+    Architecture { capability: 100, code: "100", ptx: "90", oldest_nvcc: 12_080 },
+    Architecture { capability: 120, code: "120", ptx: "90", oldest_nvcc: 12_080 },
+];
+/// It limits the build to the code for some compute capabilities.
+const CARDS_VARIABLE: &str = "GCNN_CUDA_ARCH";
 /// What the product is built from. A change to any of them marks the commit as modified.
 const SOURCES: [&str; 5] = ["kernels", "src", "build.rs", "Cargo.toml", "Cargo.lock"];
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+#[derive(Clone, Copy, PartialEq)]
+struct Architecture {
+    /// 10 · major + minor.
+    capability: u32,
+    code: &'static str,
+    ptx: &'static str,
+    oldest_nvcc: u32,
+}
+
 fn main() -> ExitCode {
     println!("cargo::rustc-check-cfg=cfg(cuda)");
     println!("cargo::rerun-if-changed=kernels");
-    for variable in ["NVCC", "CUDA_HOME", "CUDA_PATH", "GCNN_REQUIRE_CUDA"] {
+    for variable in ["NVCC", "CUDA_HOME", "CUDA_PATH", "GCNN_REQUIRE_CUDA", CARDS_VARIABLE] {
         println!("cargo::rerun-if-env-changed={variable}");
     }
     println!("cargo::rustc-env=GCNN_COMMIT={}", commit().unwrap_or_default());
@@ -65,14 +83,16 @@ fn build() -> Result<()> {
     let mut architectures = String::new();
     let mut all_inputs = DefaultHasher::new();
     if let Some(nvcc) = &nvcc {
-        let units = units(nvcc)?;
-        compile_all(nvcc, &units, &out)?;
+        let chosen = nvcc.architectures()?;
+        let flags = nvcc.flags(&chosen);
+        let units = units(nvcc, &flags)?;
+        compile_all(&units, |unit| compile(nvcc, &flags, unit, &out))?;
         for Unit { name, inputs, .. } in &units {
             let fatbin = out.join(format!("{name}.fatbin"));
             table += &format!("({name:?}, &Aligned(*include_bytes!({fatbin:?}))),\n");
             inputs.hash(&mut all_inputs);
         }
-        architectures = ARCHITECTURES.map(|architecture| format!("sm_{architecture}")).join(", ");
+        architectures = chosen.iter().map(|each| format!("sm_{}", each.code)).collect::<Vec<_>>().join(", ");
         println!("cargo::rustc-cfg=cuda");
     }
     let Nvcc { path, version } = nvcc.unwrap_or_default();
@@ -112,10 +132,32 @@ impl Nvcc {
         Nvcc { version: version().unwrap_or(0), path }
     }
 
-    fn flags(&self) -> Vec<String> {
+    /// All that this compiler has, or those that serve the cards which the user has named.
+    fn architectures(&self) -> Result<Vec<Architecture>> {
+        let mut known = ARCHITECTURES.to_vec();
+        known.retain(|each| each.oldest_nvcc <= self.version.max(12_000));
+        let cards = env::var(CARDS_VARIABLE).unwrap_or_default();
+        let serving = |card: &str| {
+            let capability: u32 = card.trim_start_matches("sm_").trim_end_matches('a').replace('.', "").parse().ok()?;
+            // Hopper's code runs on Hopper alone.
+            let runs = |each: &Architecture| each.capability != 90 || capability == 90;
+            known.iter().copied().rfind(|each| each.capability <= capability && runs(each))
+        };
+        let refusal =
+            || format!("{CARDS_VARIABLE} takes compute capabilities from 7.5 on, such as 7.5,8.9: not {cards:?}");
+        let named = cards.split([',', ';', ' ', '\n']).filter(|card| !card.is_empty());
+        let wanted = named.map(serving).collect::<Option<Vec<_>>>().ok_or_else(refusal)?;
+        known.retain(|each| wanted.is_empty() || wanted.contains(each));
+        Ok(known)
+    }
+
+    fn flags(&self, architectures: &[Architecture]) -> Vec<String> {
         let mut flags =
             ["-fatbin", "-std=c++17", "-O3", "-Xptxas=-v", "-Xfatbin=-compress-all"].map(String::from).to_vec();
-        flags.extend(ARCHITECTURES.map(|a| format!("-gencode=arch=compute_{a},code=[sm_{a},compute_{a}]")));
+        for alike in architectures.chunk_by(|a, b| a.ptx == b.ptx) {
+            let codes: String = alike.iter().map(|each| format!("sm_{},", each.code)).collect();
+            flags.push(format!("-gencode=arch=compute_{0},code=[{codes}compute_{0}]", alike[0].ptx));
+        }
         // With line numbers, the ptxas of CUDA 12.0 crashes on some of Hopper's kernels.
         if self.version != 12_000 {
             flags.push("-lineinfo".into());
@@ -132,13 +174,13 @@ struct Unit {
     inputs: u64,
 }
 
-fn units(nvcc: &Nvcc) -> Result<Vec<Unit>> {
+fn units(nvcc: &Nvcc, flags: &[String]) -> Result<Vec<Unit>> {
     let mut sources = fs::read_dir("kernels")?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
     sources.sort();
     let unit = |source: PathBuf| {
         let mut hasher = DefaultHasher::new();
-        (nvcc.version, nvcc.flags()).hash(&mut hasher);
+        (nvcc.version, flags).hash(&mut hasher);
         hash_with_headers(&source, &mut Vec::new(), &mut hasher)?;
         let name = source.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Unit { name, source, inputs: hasher.finish() })
@@ -158,12 +200,12 @@ fn hash_with_headers(file: &Path, seen: &mut Vec<PathBuf>, hasher: &mut DefaultH
     includes.into_iter().try_for_each(|header| hash_with_headers(&file.with_file_name(header), seen, hasher))
 }
 
-fn compile_all(nvcc: &Nvcc, units: &[Unit], out: &Path) -> Result<()> {
+fn compile_all(units: &[Unit], compile: impl Fn(&Unit) -> Result<()> + Sync) -> Result<()> {
     let queue = Mutex::new(units.iter());
     let next = || queue.lock().expect("no worker panics").next();
     let jobs = env::var("NUM_JOBS")?.parse::<usize>()?.min(units.len());
     thread::scope(|scope| {
-        let work = || std::iter::from_fn(next).try_for_each(|unit| compile(nvcc, unit, out));
+        let work = || std::iter::from_fn(next).try_for_each(&compile);
         let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
         workers.into_iter().try_for_each(|worker| worker.join().expect("no worker panics"))
     })
@@ -171,7 +213,7 @@ fn compile_all(nvcc: &Nvcc, units: &[Unit], out: &Path) -> Result<()> {
 
 /// Compiles a unit unless its inputs are those of last time, since this script runs again after every edit and commit.
 /// It leaves ptxas's report beside the fatbin, for `tests/machine_code.rs`.
-fn compile(nvcc: &Nvcc, unit: &Unit, out: &Path) -> Result<()> {
+fn compile(nvcc: &Nvcc, flags: &[String], unit: &Unit, out: &Path) -> Result<()> {
     let output_file = |extension: &str| out.join(format!("{}.{extension}", unit.name));
     let stamp = output_file("inputs");
     if fs::read_to_string(&stamp).is_ok_and(|inputs| inputs == unit.inputs.to_string()) {
@@ -180,7 +222,7 @@ fn compile(nvcc: &Nvcc, unit: &Unit, out: &Path) -> Result<()> {
     // An interrupted compilation must not leave the old stamp beside half a fatbin.
     fs::write(&stamp, "")?;
     let mut command = Command::new(&nvcc.path);
-    command.args(nvcc.flags()).arg(&unit.source).arg("-o").arg(output_file("fatbin"));
+    command.args(flags).arg(&unit.source).arg("-o").arg(output_file("fatbin"));
     let output = command.output().map_err(|error| format!("cannot run {}: {error}", nvcc.path.display()))?;
     let report = String::from_utf8_lossy(&output.stderr);
     if !output.status.success() {

@@ -4,8 +4,17 @@ import json
 import sys
 from pathlib import Path
 
-PORTABLE_LOOPS = ["_sm80_128x128", "_sm80_128x64", "_sm80_32x64", "softmax_tail_words_32"]
-HOPPER_LOOPS = ["_sm90_128x256", "_sm90_128x128", "_sm90_32x64", "_multicast", "bottleneck_", "tail_words_sm90_128"]
+PORTABLE_LOOPS = ["_sm80_128x256", "_sm80_128x128", "_sm80_128x64", "_sm80_32x64", "softmax_tail_words_32"]
+HOPPER_LOOPS = [
+    "_sm90_128x256",
+    "_sm90_128x128",
+    "_sm90_32x64",
+    "_multicast",
+    "bottleneck_128",
+    "bottleneck_cluster",
+    "softmax_wgrad",
+    "tail_words_sm90_128",
+]
 MAIN_LOOPS = PORTABLE_LOOPS + HOPPER_LOOPS
 
 

@@ -35,6 +35,8 @@ struct Settings {
     uint32_t dropout_threshold;
     float dropout_scale;
     float loss_scale;
+    // The power of two that brings gradients into f16's range, on a card that multiplies in f16.
+    float gradient_scale;
     float lr;
     float momentum;
     float clip;
@@ -44,6 +46,7 @@ struct Settings {
     float betas[2];
     float log_betas[2];
     float epsilon;
+    int uses_adamw;
 };
 
 // The head or one tail of the softmax.
@@ -76,6 +79,7 @@ struct Gemm {
     Matrix a;
     Matrix b;
     const Span* tokens;
+    const Settings* settings;
     // One bias per column of the result. The accumulators start from it, and a whole tile of it can always be read.
     const float* bias;
     // The result's width or, in a weight gradient, that of one tap.
@@ -87,10 +91,13 @@ struct Gemm {
     int splits;
     float4* partials;
     uint32_t* tickets;
+    // [part][row]: where `a` holds a softmax's exponentials, the factor of each `part_columns` of them.
+    const float* part_scales;
+    int part_columns;
 };
 
 // An opaque CUtensorMap.
-struct alignas(64) TensorMap {
+struct alignas(128) TensorMap {
     uint64_t words[16];
 };
 
@@ -165,6 +172,15 @@ struct LogitsArgs {
     Matrix exponentials;
     // A whole distribution goes here, with the Gemm's `columns` as pitch.
     float* logits;
+};
+
+// result = scale · product + addend_scale · addend, over a stack of matrices with `side` rows each.
+struct IterateArgs {
+    int side;
+    float scale;
+    float addend_scale;
+    Matrix addend;
+    Matrix result;
 };
 
 struct LstmForwardArgs {
@@ -251,8 +267,10 @@ struct LogitGradientArgs {
     ClusterScores scores;
     const Settings* settings;
     int part_columns;
-    // The kernel replaces them by the logits' gradient.
+    // softmax_gradient replaces them by the logits' gradient.
     Matrix exponentials;
+    // softmax_scales leaves most of that to the products, and writes the Gemm's field of this name.
+    float* part_scales;
 };
 
 struct NarrowTailArgs {
@@ -287,18 +305,29 @@ struct LossArgs {
     Report* report;
 };
 
-struct EmbeddingGradientArgs {
-    // The number of distinct words in the batch.
-    const Span* words;
+// The distinct words of a batch, in order.
+struct BatchWords {
+    const Span* distinct;
     // Rows sorted by word, then by row; and where each word's rows start, with one more entry for the end.
     const int* sorted_rows;
     const int* word_starts;
     const int* inputs;
+    // How many rows of the embedding share a slab.
+    int words_per_slab;
+};
+
+struct EmbeddingGradientArgs {
+    BatchWords words;
     Matrix gradient;
     float* table_gradient;
     // One flag per slab of the table.
     uint32_t* touched;
-    int words_per_slab;
+};
+
+struct RangeArgs {
+    const uint4* source;
+    uint4* target;
+    int count;
 };
 
 struct CarryArgs {
@@ -348,18 +377,35 @@ struct UpdateArgs {
     float2* statistics;
     // How many updates have been applied. update_clip counts the present one.
     uint64_t* updates;
+    // Per sparse slab, how many of those it has yet to make up for. If this is null, none is ever left out.
+    uint32_t* missed;
+    // The settings of the latest updates, each at its count modulo `history_length`.
+    Settings* history;
+    int history_length;
     const Settings* settings;
     Report* report;
 };
 
-struct MuonArgs {
-    // One matrix's part of the gradient's array, which holds its direction.
-    float* direction;
+// One of the matrices that Muon orthogonalises.
+struct MuonMatrix {
+    // Where it starts in the gradient's array, which holds its direction, and among the iterates.
+    int64_t direction;
+    int64_t iterate;
     int rows;
     int row_length;
-    Matrix iterate;
-    // The first of each pair is a slab's share of the direction's squared norm.
-    const float2* statistics;
+    int iterate_rows;
+    int iterate_columns;
+    int first_slab;
     int slab_count;
+};
+
+struct MuonArgs {
+    // Each takes an equal share of the grid.
+    const MuonMatrix* matrices;
+    int matrix_count;
+    float* directions;
+    bf16* iterates;
+    // The first of each pair is a slab's share of its direction's squared norm.
+    const float2* statistics;
     float smallest_norm;
 };

@@ -33,13 +33,32 @@ struct Activate {
     template <int Tiles, class Store, class AnyMasks>
     static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store& store,
                               const AnyMasks& masks) {
+        finish(args, strip, acc, store, masks, first_skip(args, strip));
+    }
+
+    // For a few tokens, where a trip to memory counts: starts the loads before the sums are there, and returns the
+    // rest.
+    static DEVICE auto start(const Args& args, const Strip& strip) {
+        const Masks masks(args.rows, rows_of(strip), strip.column / PARTS);
+        return [&args, strip, masks, skip = first_skip(args, strip)](const auto& acc) {
+            DirectStore store;
+            finish(args, strip, acc, store, masks, skip);
+        };
+    }
+
+    static DEVICE Fetched first_skip(const Args& args, const Strip& strip) {
+        return args.skip.data ? fetch(args.skip, rows_of(strip), strip.column / PARTS) : Fetched{};
+    }
+
+    // The skip is fetched one fragment ahead, so that its latency hides behind the gate.
+    template <int Tiles, class Store, class AnyMasks>
+    static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store& store,
+                              const AnyMasks& masks, Fetched next_skip) {
         constexpr int FRAGMENTS = Tiles / 4 / PARTS;
         const int first_column = strip.column / PARTS;
         const int column_end = strip.column_end / PARTS;
         const RowPair rows = rows_of(strip);
 
-        // The skip is fetched one fragment ahead, so that its latency hides behind the gate.
-        Fetched next_skip = args.skip.data ? fetch(args.skip, rows, first_column) : Fetched{};
 #pragma unroll
         for (int index = 0; index < FRAGMENTS; index++) {
             const int column = first_column + index * FRAGMENT_COLUMNS;

@@ -110,12 +110,6 @@ struct Bottleneck {
         }
     }
 
-    static DEVICE Fragment gated(const Gate& gate, const Pass& acc, int index) {
-        Fragment y = take_fragment(acc[0], 2 * index);
-        apply_gate(gate, y, take_fragment(acc[0], 2 * index + 1));
-        return y;
-    }
-
     DEVICE void narrow() {
         // Unrolling, or a way around the inner loop, would keep a third set of accumulators alive.
         __builtin_assume(args.input_columns > 0);
@@ -151,7 +145,7 @@ struct Bottleneck {
             if (column == 0) sync_consumers();  // The previous tile's taps have all been read.
             unroll<NARROW_PASSES * 2>([&](int index) {
                 const int pass = index / 2;
-                const Packed y = pack(gated(args.narrow_gate, acc[pass], index % 2));
+                const Packed y = pack(gated(args.narrow_gate, acc[pass][0], index % 2));
                 const int channel = column / 2 + index * FRAGMENT_COLUMNS;
                 const int chunk = channel / 8 + lane_index() / 8;
                 unroll<2>([&](int half) {
@@ -184,7 +178,7 @@ struct Bottleneck {
                     auto stage = ring.receive();
                     wgmma_fence();
                     unroll<BOX_SLICES>([&](int slice) {
-                        wgmma_from_registers(acc[0], a[slice], descriptor<false>(stage.data, slice));
+                        wgmma_from_registers<PASS_COLUMNS>(acc[0], a[slice], descriptor<false>(stage.data, slice));
                     });
                     wgmma_commit();
                     wgmma_wait<1>();
@@ -197,7 +191,7 @@ struct Bottleneck {
             previous.arrive_for_warp();
 
             unroll<2>([&](int index) {
-                const Packed y = pack(gated(args.middle_gate, acc, index));
+                const Packed y = pack(gated(args.middle_gate, acc[0], index));
                 // A fragment is two slices of the next operand, and a slice is both halves of two tiles.
                 const int first_slice = 4 * pass + 2 * index;
                 unroll<4>([&](int tile) {
@@ -222,7 +216,7 @@ struct Bottleneck {
             wgmma_fence();
             unroll<Inner / 16>([&](int slice) {
                 const uint64_t b = descriptor<false>(stages[slice / BOX_SLICES].data, slice % BOX_SLICES);
-                wgmma_from_registers(acc[0], convolved[slice], b);
+                wgmma_from_registers<PASS_COLUMNS>(acc[0], convolved[slice], b);
             });
             wgmma_commit();
             turns.hand_over();

@@ -2,7 +2,7 @@
 //
 // A block takes one of the batch's distinct words and adds its rows in a fixed order, so there are no atomics. Most of
 // the table's gradient stays zero, and the update is told which slabs do not.
-#include "core/ptx.cuh"
+#include "batch_words.cuh"
 
 constexpr int THREADS = 256;
 constexpr int WARPS = THREADS / WARP;
@@ -15,11 +15,12 @@ KERNEL(embedding_gradient, THREADS, 4, 0)(const __grid_constant__ EmbeddingGradi
     wait_for_previous_kernel();
     const int warp = warp_index();
     const int columns = args.gradient.columns;
-    for (int index = blockIdx.x; index < args.words->count; index += gridDim.x) {
-        const int begin = args.word_starts[index];
-        const int end = args.word_starts[index + 1];
-        const int word = args.inputs[args.sorted_rows[begin]];
-        if (threadIdx.x == 0) args.touched[word / args.words_per_slab] = 1;
+    const BatchWords& words = args.words;
+    for (int index = blockIdx.x; index < words.distinct->count; index += gridDim.x) {
+        const int begin = words.word_starts[index];
+        const int end = words.word_starts[index + 1];
+        const int word = word_at(words, index);
+        if (threadIdx.x == 0) args.touched[word / words.words_per_slab] = 1;
 
         for (int first_column = 0; first_column < columns; first_column += THREADS) {
             // A frequent word has thousands of rows, so the warps share them out.
@@ -28,7 +29,7 @@ KERNEL(embedding_gradient, THREADS, 4, 0)(const __grid_constant__ EmbeddingGradi
             if (lane_column < columns) {
 #pragma unroll 4
                 for (int i = begin + warp; i < end; i += WARPS) {
-                    const bf16* source = element(args.gradient, args.sorted_rows[i], lane_column);
+                    const bf16* source = element(args.gradient, words.sorted_rows[i], lane_column);
                     const uint4 eight = *reinterpret_cast<const uint4*>(source);
                     const uint32_t pairs[4] = {eight.x, eight.y, eight.z, eight.w};
                     unroll<4>([&](int pair) {

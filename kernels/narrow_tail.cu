@@ -5,19 +5,20 @@
 
 constexpr int THREADS = 128;
 constexpr int WARPS = THREADS / WARP;
-constexpr int STREAMED_ROWS = 64;
-constexpr int STAGES = 3;
+constexpr int STAGES = stages_of(3);
 constexpr int STRIPS = KEPT_ROWS / WARPS / STRIP_ROWS;
 
 template <int Width, Task T>
 struct NarrowTail {
+    // The widest sums leave registers for fewer logits at a time and, on sm_75, for a smaller stage on its way.
+    static constexpr int LOGIT_COLUMNS = Width == 128 && T != Task::Score ? 32 : 64;
+    static constexpr int STREAMED_ROWS = OPERANDS_ARE_F16 ? LOGIT_COLUMNS : 64;
+
     using Kept = SharedTile<KEPT_ROWS, Width>;
     using Streamed = SharedTile<STREAMED_ROWS, Width>;
     static constexpr int SHARED_BYTES = Kept::BYTES + STAGES * Streamed::BYTES;
-    static_assert(SHARED_BYTES <= 99 * 1024, "it must fit an sm_86");
+    static_assert(SHARED_BYTES <= (OPERANDS_ARE_F16 ? 64 : 99) * 1024, "it must fit an sm_75 or an sm_86");
 
-    // The widest sums leave registers for only half a stage's logits at a time.
-    static constexpr int LOGIT_COLUMNS = Width == 128 && T != Task::Score ? 32 : 64;
     static constexpr int LOGIT_TILES = LOGIT_COLUMNS / 8;
     using Logits = float[STRIPS][LOGIT_TILES][4];
 
@@ -39,15 +40,21 @@ struct NarrowTail {
         const int warp_row = job.first_row + warp_offset;
         const Kept kept{shared_base()};
         auto stage = [&](unsigned step) { return Streamed{kept.base + Kept::BYTES + step % STAGES * Streamed::BYTES}; };
+        TileCopy<Streamed, THREADS> streamed_copy;
         auto request = [&](int step) {
-            if (step < job.end_step) stage(step).template fill<THREADS>(streamed_matrix, {step * STREAMED_ROWS, 0});
+            if (step < job.end_step) streamed_copy.start(stage(step), streamed_matrix, {step * STREAMED_ROWS, 0});
             commit_copies();
         };
-        if (job.first_step < job.end_step) kept.template fill<THREADS>(kept_matrix, {job.first_row, 0});
+        if (job.first_step < job.end_step) {
+            TileCopy<Kept, THREADS> kept_copy;
+            kept_copy.start(kept, kept_matrix, {job.first_row, 0});
+            kept_copy.finish(kept);
+        }
         unroll<STAGES - 1>([&](int i) { request(job.first_step + i); });
 
         start_from_zero(sums);
         for (int step = job.first_step; step < job.end_step; step++) {
+            streamed_copy.finish(stage(step));
             wait_for_copies<STAGES - 2>();
             __syncthreads();
             request(step + STAGES - 1);
@@ -63,6 +70,7 @@ struct NarrowTail {
             }
         }
         if (warp_row >= schedule.kept_end) return;
+        scale_by(sums, 1 / WEIGHT_SCALE);
         unroll<STRIPS>(
             [&](int i) { write_results(args, schedule, job.part, warp_row + i * STRIP_ROWS, running[i], sums[i]); });
     }
@@ -115,8 +123,10 @@ struct NarrowTail {
     }
 };
 
-#define NARROW_TAIL_KERNEL(name, task, width, blocks_per_sm)                                                     \
-    KERNEL(softmax_tail_##name##_##width, THREADS, blocks_per_sm, (NarrowTail<width, Task::task>::SHARED_BYTES)) \
+// On sm_75 a stage waits in registers, which leaves room for two blocks only.
+#define NARROW_TAIL_KERNEL(name, task, width, blocks_per_sm)                             \
+    KERNEL(softmax_tail_##name##_##width, THREADS, OPERANDS_ARE_F16 ? 2 : blocks_per_sm, \
+           (NarrowTail<width, Task::task>::SHARED_BYTES))                                \
     (const __grid_constant__ NarrowTailArgs args) { NarrowTail<width, Task::task>{args}.run(); }
 
 NARROW_TAIL_KERNEL(score, Score, 32, 4)

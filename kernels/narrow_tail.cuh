@@ -15,11 +15,14 @@
 // from wgmma.
 #pragma once
 
+#include "core/mma.cuh"
 #include "core/schedule.cuh"
 
 enum class Task { Score, Expect, Words };
 
 constexpr int KEPT_ROWS = 128;
+// A large tail's probabilities are about 2^-17, so in f16 they are multiplied by this.
+constexpr float WEIGHT_SCALE = OPERANDS_ARE_F16 ? 1 << 15 : 1;
 
 // One tile of kept rows, and the steps of the streamed matrix that pass it.
 struct TailJob {
@@ -134,7 +137,7 @@ DEVICE void to_operand(uint32_t (&a)[4], const float (&z)[Tiles][4], int slice) 
         const int tile = 2 * slice + i / 2;
         const int half = i % 2;
         const float* pair = z[tile] + 2 * half;
-        a[i] = pack_pair(pair[0], pair[1]);
+        a[i] = pack_operands(WEIGHT_SCALE * pair[0], WEIGHT_SCALE * pair[1]);
     });
 }
 

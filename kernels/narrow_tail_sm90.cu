@@ -261,7 +261,8 @@ struct HopperTail {
     static DEVICE void start_sums(Sums& sums, const Operand& weights, uint32_t streamed) {
         wgmma_fence();
         unroll<SUM_SLICES>([&](int slice) {
-            wgmma_from_registers<true>(sums[0], weights[slice], descriptor<true, BOX, STREAMED_ROWS>(streamed, slice));
+            wgmma_from_registers<WIDTH, true>(sums[0], weights[slice],
+                                              descriptor<true, BOX, STREAMED_ROWS>(streamed, slice));
         });
         wgmma_commit();
     }

@@ -125,37 +125,70 @@ KERNEL(softmax_loss, LOSS_THREADS, 1, 0)(const __grid_constant__ LossArgs args) 
     if (threadIdx.x == 0) *args.report = {-double(sum) * args.settings->loss_scale};
 }
 
-// Replaces the exponentials by (probability - onehot) · loss scale. Rows without a target become zero.
+// What turns one row's exponentials into (probability - onehot) · loss scale.
+struct RowGradient {
+    const LogitGradientArgs& args;
+    int row;
+    int target = args.scores.targets[row];
+    float log_sum = args.scores.log_sums[row];
+    float loss_scale = args.settings->loss_scale;
+
+    DEVICE float scale(int part) const {
+        const float largest = args.scores.parts[int64_t(row) * args.scores.cluster->parts + part].x;
+        return loss_scale * exp_approx(largest - log_sum);
+    }
+
+    // Replaces the eight from `column` on. A row without a target becomes zero.
+    DEVICE void rewrite(int column) const {
+        uint4& eight = *reinterpret_cast<uint4*>(element(args.exponentials, row, column));
+        if (target < 0) {
+            eight = {};
+            return;
+        }
+        const uint4 loaded = eight;
+        const uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+        const float factor = scale(unsigned(column) / args.part_columns);
+        float dz[8];
+        unroll<4>([&](int pair) {
+            dz[2 * pair] = factor * low_half(pairs[pair]);
+            dz[2 * pair + 1] = factor * high_half(pairs[pair]);
+        });
+        if (unsigned(target - column) < 8) {
+            // This comes from the f32 logit, since p - 1 cancels when the model is sure.
+            const float own = loss_scale * (exp_approx(args.scores.target_logits[row] - log_sum) - 1.f);
+            unroll<8>([&](int i) { dz[i] = column + i == target ? own : dz[i]; });
+        }
+        eight = {pack_pair(dz[0], dz[1]), pack_pair(dz[2], dz[3]), pack_pair(dz[4], dz[5]), pack_pair(dz[6], dz[7])};
+    }
+};
+
 KERNEL(softmax_gradient, THREADS, 4, 0)(const __grid_constant__ LogitGradientArgs args) {
     wait_for_previous_kernel();
-    const ClusterScores& scores = args.scores;
-    const float loss_scale = args.settings->loss_scale;
-    for (int row = blockIdx.x; row < scores.cluster->rows.count; row += gridDim.x) {
-        const int target = scores.targets[row];
-        const float log_sum = scores.log_sums[row];
-        const float2* parts = scores.parts + int64_t(row) * scores.cluster->parts;
+    for (int row = blockIdx.x; row < args.scores.cluster->rows.count; row += gridDim.x) {
+        const RowGradient gradient{args, row};
         for (int column = 8 * threadIdx.x; column < args.exponentials.columns; column += 8 * THREADS) {
-            uint4& eight = *reinterpret_cast<uint4*>(element(args.exponentials, row, column));
-            if (target < 0) {
-                eight = {};
-                continue;
-            }
-            const uint4 loaded = eight;
-            const uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-            const float part_largest = parts[unsigned(column) / args.part_columns].x;
-            const float scale = loss_scale * exp_approx(part_largest - log_sum);
-            float dz[8];
-            unroll<4>([&](int pair) {
-                dz[2 * pair] = scale * low_half(pairs[pair]);
-                dz[2 * pair + 1] = scale * high_half(pairs[pair]);
-            });
-            if (unsigned(target - column) < 8) {
-                // This comes from the f32 logit, since p - 1 cancels when the model is sure.
-                const float own = loss_scale * (exp_approx(scores.target_logits[row] - log_sum) - 1.f);
-                unroll<8>([&](int i) { dz[i] = column + i == target ? own : dz[i]; });
-            }
-            eight = {pack_pair(dz[0], dz[1]), pack_pair(dz[2], dz[3]), pack_pair(dz[4], dz[5]),
-                     pack_pair(dz[6], dz[7])};
+            gradient.rewrite(column);
         }
     }
 }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// Rewrites only the part that holds a row's target, and leaves the others' factors to softmax_products.cu.
+KERNEL(softmax_scales, THREADS, 4, 0)(const __grid_constant__ LogitGradientArgs args) {
+    wait_for_previous_kernel();
+    const Cluster cluster = *args.scores.cluster;
+    for (int row = blockIdx.x * WARPS + warp_index(); row < cluster.rows.count; row += gridDim.x * WARPS) {
+        const RowGradient gradient{args, row};
+        const bool has_target = gradient.target >= 0;
+        const int target_part = gradient.target / args.part_columns;
+        for (int part = lane_index(); part < cluster.parts; part += WARP) {
+            const float scale = !has_target ? 0.f : part == target_part ? 1.f : gradient.scale(part);
+            args.part_scales[int64_t(part) * args.exponentials.rows + row] = scale;
+        }
+        // A part is at most 256 columns, which is eight for each lane.
+        const int offset = 8 * lane_index();
+        const int column = target_part * args.part_columns + offset;
+        if (has_target && offset < args.part_columns && column < args.exponentials.columns) gradient.rewrite(column);
+    }
+}
+#endif

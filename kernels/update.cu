@@ -8,21 +8,11 @@
 //
 // so the first pass gets the norm from three sums, and dv is never stored.
 #include "core/block_sum.cuh"
+#include "update_rules.cuh"
 
-constexpr int THREADS = 256;
 constexpr int TOTAL_THREADS = 1024;
 
 DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
-
-DEVICE float4& four(float* array, const Slab& slab, int i) {
-    return *reinterpret_cast<float4*>(array + slab.first + i);
-}
-
-template <class Body>
-DEVICE void each_four(const Slab& slab, Body body) {
-#pragma unroll 4
-    for (int i = 4 * threadIdx.x; i < slab.length; i += 4 * THREADS) body(i);
-}
 
 DEVICE bool has_gradient(const UpdateArgs& args, const Slab& slab) { return !slab.sparse || args.touched[blockIdx.x]; }
 
@@ -77,51 +67,8 @@ KERNEL(update_clip, TOTAL_THREADS, 1, 0)(const __grid_constant__ UpdateArgs args
     args.report->clip_scale = clip > 0 ? fminf(1.f, clip / (norm + 1e-6f)) : 1.f;
     const bool applied = isfinite(norm) && isfinite(args.report->loss);
     args.report->applied = applied;
-    *args.updates += applied;
+    if (applied) args.history[++*args.updates % args.history_length] = *args.settings;
 }
-
-// A rule moves one parameter. It may keep a mean of the gradient and, if HAS_SQUARES, one of its square.
-struct Nesterov {
-    static constexpr bool HAS_SQUARES = false;
-    float lr, momentum, decay;
-
-    DEVICE explicit Nesterov(const Settings& settings)
-        : lr(settings.lr), momentum(settings.momentum), decay(settings.lr * settings.weight_decay) {}
-
-    DEVICE float direction(float& velocity, float gradient) const {
-        velocity = momentum * velocity + gradient;
-        return gradient + momentum * velocity;
-    }
-
-    DEVICE void move(float& value, float& velocity, float&, float gradient) const {
-        value -= decay * value + lr * direction(velocity, gradient);
-    }
-};
-
-struct AdamW {
-    static constexpr bool HAS_SQUARES = true;
-    float beta1, beta2, epsilon, decay;
-    // These undo the bias of means that started from zero.
-    float step_size, root_correction;
-
-    DEVICE AdamW(const UpdateArgs& args, bool for_table) {
-        const Settings& settings = *args.settings;
-        const float lr = for_table ? settings.table_lr : settings.lr;
-        const float count = float(*args.updates);
-        beta1 = settings.betas[0];
-        beta2 = settings.betas[1];
-        epsilon = settings.epsilon;
-        decay = lr * settings.weight_decay;
-        step_size = lr / -expm1f(count * settings.log_betas[0]);
-        root_correction = rsqrtf(-expm1f(count * settings.log_betas[1]));
-    }
-
-    DEVICE void move(float& value, float& mean, float& square, float gradient) const {
-        mean = beta1 * mean + (1 - beta1) * gradient;
-        square = beta2 * square + (1 - beta2) * gradient * gradient;
-        value -= decay * value + step_size * __fdividef(mean, sqrtf(square) * root_correction + epsilon);
-    }
-};
 
 // A slab's clipped gradient is of_dw · dw + of_v · v.
 struct Mix {
@@ -176,16 +123,17 @@ DEVICE void move_and_pack(const UpdateArgs& args, const Slab& slab, const Rule& 
 
 template <class Rule>
 DEVICE void follow_gradient(const UpdateArgs& args, const Slab& slab, const Rule& rule, const Rule& gain_rule) {
-    const Mix mix(args, slab);
     const bool read_gradient = has_gradient(args, slab);
+    if (!read_gradient && args.missed) {
+        // embedding_catch_up makes up for this step when the slab is next needed.
+        if (threadIdx.x == 0) args.missed[blockIdx.x]++;
+        return;
+    }
+    const Mix mix(args, slab);
     move_and_pack(args, slab, gain_rule, [&](int i, float4& v) {
         float4 mean = four(args.momentum, slab, i);
         float4 square = Rule::HAS_SQUARES ? four(args.squares, slab, i) : float4{};
-        const float4 g = mix.gradient(read_gradient ? four(args.gradients, slab, i) : float4{}, v);
-        rule.move(v.x, mean.x, square.x, g.x);
-        rule.move(v.y, mean.y, square.y, g.y);
-        rule.move(v.z, mean.z, square.z, g.z);
-        rule.move(v.w, mean.w, square.w, g.w);
+        move_four(rule, v, mean, square, mix.gradient(read_gradient ? four(args.gradients, slab, i) : float4{}, v));
         four(args.momentum, slab, i) = mean;
         if (Rule::HAS_SQUARES) four(args.squares, slab, i) = square;
     });

@@ -1,6 +1,7 @@
 //! What ptxas made of the kernels. The simulator runs PTX, so it cannot see any of this, and neither can a user's
 //! build: the worst news comes as `info`. CI runs these with several versions of nvcc; they need `cuobjdump` on the PATH.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -12,12 +13,23 @@ fn built(extension: &str) -> Vec<PathBuf> {
     files
 }
 
+fn ptxas_report() -> String {
+    built("log").iter().map(|log| std::fs::read_to_string(log).unwrap()).collect()
+}
+
+/// The kernels that were compiled for an architecture.
+fn kernels_for(architecture: &str) -> BTreeSet<String> {
+    let ending = format!("' for '{architecture}'");
+    let name = |line: &str| Some(line.split_once("entry function '")?.1.strip_suffix(&ending)?.to_owned());
+    ptxas_report().lines().filter_map(name).collect()
+}
+
 fn is_hopper(kernel: &str) -> bool {
     kernel.contains("_sm90_") || kernel.contains("bottleneck")
 }
 
 fn is_for_few_tokens(kernel: &str) -> bool {
-    kernel.contains("_sm90_32x64")
+    kernel.contains("_sm90_32x64") || kernel.contains("bottleneck_cluster")
 }
 
 /// What in ptxas's report costs speed, each with the kernel that it is about.
@@ -71,7 +83,7 @@ fn complaints_are_recognised() {
 #[test]
 #[ignore = "judges the compiler's work, which differs between versions of nvcc"]
 fn nothing_spills_and_no_wgmma_is_serialised() {
-    let report: String = built("log").iter().map(|log| std::fs::read_to_string(log).unwrap()).collect();
+    let report = ptxas_report();
     assert!(report.matches("stack frame").count() > 100, "ptxas's report has changed its form");
     assert_eq!(complaints(&report), Vec::<String>::new());
 }
@@ -79,10 +91,12 @@ fn nothing_spills_and_no_wgmma_is_serialised() {
 #[test]
 #[ignore = "needs cuobjdump"]
 fn each_main_loop_has_its_instructions() {
-    let mut portable = 0;
-    let mut hopper = 0;
-    for (fatbin, architecture) in built("fatbin").iter().flat_map(|fatbin| [(fatbin, "sm_80"), (fatbin, "sm_90a")]) {
-        for (name, sass) in disassemble(fatbin, architecture) {
+    let fatbins = built("fatbin");
+    for architecture in env!("GCNN_ARCHITECTURES").split(", ") {
+        let mut unseen = kernels_for(architecture);
+        assert!(unseen.iter().any(|name| name.contains("_sm80_")), "ptxas's report has changed its form");
+        for (name, sass) in fatbins.iter().flat_map(|fatbin| disassemble(fatbin, architecture)) {
+            unseen.remove(&name);
             let expect = |wanted: &[&str]| {
                 wanted
                     .iter()
@@ -90,8 +104,12 @@ fn each_main_loop_has_its_instructions() {
             };
             let is_streaming = name.starts_with("softmax_tail") && !name.ends_with("hidden");
             if name.contains("_sm80_") || (is_streaming && !is_hopper(&name)) {
-                expect(&[" HMMA.16816.F32.BF16", " LDSM.", " LDGSTS."]);
-                portable += 1;
+                let on_turing = [" HMMA.1688.F32 ", " LDSM.", " STS.128"];
+                expect(if architecture == "sm_75" {
+                    &on_turing
+                } else {
+                    &[" HMMA.16816.F32.BF16", " LDSM.", " LDGSTS."]
+                });
             } else if is_hopper(&name) {
                 expect(&[
                     " HGMMA.",
@@ -107,16 +125,32 @@ fn each_main_loop_has_its_instructions() {
                 // A serialised wgmma signals after every instruction, and a healthy one only at the end of its stage.
                 let signalling = sass.lines().filter(|line| line.contains("HGMMA") && line.contains("gsb0")).count();
                 assert!(2 * signalling <= sass.matches(" HGMMA.").count(), "{name} waits for each wgmma");
-                hopper += 1;
             }
             if ["conv_forward", "conv_dgrad", "softmax_logits"].iter().any(|stem| name.starts_with(stem)) {
                 let stores_by_tma = is_hopper(&name) && !is_for_few_tokens(&name);
                 expect(if stores_by_tma { &[" STSM.", " UTMASTG."] } else { &[" STG.E.128"] });
             }
         }
+        assert_eq!(unseen, BTreeSet::new(), "no machine code for {architecture}");
     }
-    // Seven epilogues on three tiles and nine streaming kernels, for each architecture.
-    assert_eq!(portable, 2 * (7 * 3 + 9));
-    // Four forward epilogues on six tiles, three others on seven, three streaming kernels and two fused blocks.
-    assert_eq!(hopper, 4 * 6 + 3 * 7 + 3 + 2);
+}
+
+#[test]
+#[ignore = "needs a GPU, or the simulator"]
+fn the_doctor_runs_every_kernel_that_the_card_can_launch() {
+    let mut options = gcnn::Options::default();
+    options.device = gcnn::Device::Cuda(0);
+    let mut checks = Vec::new();
+    gcnn::doctor::examine(&options, |check| Ok(checks.push(check))).unwrap();
+    assert!(checks.iter().all(|check| check.ok), "{:#?}", checks.iter().filter(|check| !check.ok).collect::<Vec<_>>());
+
+    let launched: BTreeSet<String> = checks.into_iter().flat_map(|check| check.launched).collect();
+    let has = |kernel: &str| launched.iter().any(|name| name.contains(kernel));
+    let built_for = match () {
+        _ if has("_sm90_") => "sm_90a",
+        _ if has("_sm80_128x256") => "sm_80",
+        // Cards without room for the large tile have the same kernels as this.
+        _ => "sm_75",
+    };
+    assert_eq!(launched, kernels_for(built_for));
 }

@@ -25,7 +25,7 @@ const LSTM: &str = "--lstm 32 --window 8";
 /// In bf16, for a loss near 5 and a gradient's norm.
 const ROUNDING: f64 = 0.01;
 
-const TESTS: [(&str, Needs, fn()); 16] = [
+const TESTS: [(&str, Needs, fn()); 17] = [
     ("accumulated_passes_follow_one_pass", Needs::OneGpu, accumulated_passes_follow_one_pass),
     ("what_cannot_fit_is_refused", Needs::OneGpu, what_cannot_fit_is_refused),
     ("missing_gpus_and_nccl_are_named", Needs::TwoGpus, missing_gpus_and_nccl_are_named),
@@ -39,6 +39,7 @@ const TESTS: [(&str, Needs, fn()); 16] = [
     ("lanes_resume_on_any_number_of_gpus", Needs::TwoGpus, lanes_resume_on_any_number_of_gpus),
     ("a_signal_to_one_rank_saves_all", Needs::TwoGpus, a_signal_to_one_rank_saves_all),
     ("a_dead_rank_ends_the_other", Needs::TwoGpus, a_dead_rank_ends_the_other),
+    ("a_collective_that_hangs_ends_the_job", Needs::Simulator, a_collective_that_hangs_ends_the_job),
     ("children_end_with_their_parent", Needs::TwoGpus, children_end_with_their_parent),
     ("ranks_with_other_flags_are_refused", Needs::TwoGpus, ranks_with_other_flags_are_refused),
     ("ranks_skip_steps_together", Needs::TwoGpus, ranks_skip_steps_together),
@@ -49,29 +50,33 @@ enum Needs {
     OneGpu,
     TwoGpus,
     Torchrun,
+    /// Only it can be told to hang.
+    Simulator,
 }
 
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
-    let missing = |index: usize| {
+    let open = |index: usize| {
         let mut options = gcnn::Options::default();
         options.device = gcnn::Device::Cuda(index);
         let mut tape = gcnn::Tape::new(4).unwrap();
         let x = tape.embed("embedding", 4).unwrap();
-        gcnn::Engine::new(tape.softmax("output", x).unwrap(), &options).err().map(|error| error.to_string())
+        let engine = gcnn::Engine::new(tape.softmax("output", x).unwrap(), &options);
+        engine.map(|engine| engine.device_name().to_owned()).map_err(|error| error.to_string())
     };
-    let first = missing(0);
-    let second = missing(1);
+    let is_real = open(0).is_ok_and(|name| !name.starts_with("ptxsim"));
+    let [first, second] = [0, 1].map(|index| open(index).err());
     let has_torchrun =
         env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|path| path.join("torchrun").exists());
     let is_required = env::var("GCNN_REQUIRE_CUDA").is_ok_and(|value| value == "1");
     let trials = TESTS.map(|(name, needs, test)| {
         let lack = match needs {
             Needs::OneGpu => first.clone(),
-            Needs::TwoGpus => second.clone(),
+            Needs::TwoGpus | Needs::Simulator => second.clone(),
             Needs::Torchrun => second.clone().or((!has_torchrun).then(|| "torchrun is not on the PATH".into())),
         };
         Trial::ignorable_test(name, move || match lack {
+            _ if is_real && matches!(needs, Needs::Simulator) => Ok(Completion::ignored_with("needs the simulator")),
             Some(reason) if is_required => Err(format!("GCNN_REQUIRE_CUDA=1, but {reason}").into()),
             Some(reason) => Ok(Completion::ignored_with(reason)),
             None => {
@@ -285,6 +290,17 @@ fn a_dead_rank_ends_the_other() {
         let survivor = ranks.map(finish).into_iter().nth(1 - dead).unwrap();
         survivor.refused(&format!("rank {dead} has ended unexpectedly"));
     }
+}
+
+fn a_collective_that_hangs_ends_the_job() {
+    let scratch = corpus();
+    let flags = format!("{GCNN} --gpus 2 --steps 12 --valid-every 2 --resume");
+    let mut hanging = command(&scratch, "run", &flags);
+    hanging.envs([("PTXSIM_NCCL_HANG", "50"), ("GCNN_COLLECTIVE_TIMEOUT", "3")]);
+    finish(hanging.spawn().unwrap()).refused("has waited 3 seconds for NCCL");
+    let [resumed, whole] = ["run", "whole"].map(|run| assert_two_equal_ranks(train(&scratch, run, &flags)));
+    assert!(resumed["resumed_from"].as_u64().is_some_and(|step| step > 0), "{resumed}");
+    assert_eq!(resumed["rank_weights"], whole["rank_weights"]);
 }
 
 fn children_end_with_their_parent() {

@@ -1,4 +1,4 @@
-//! `gcnn tune`, and the commands that follow its table, as real processes on the first GPU.
+//! The main job, `gcnn tune`, and the commands that follow its table, as real processes on the first GPU.
 //!
 //! Run them with `cargo test --test tuning -- --ignored`.
 
@@ -67,6 +67,16 @@ fn losses(scratch: &Scratch, run: &str) -> Value {
     lines.filter_map(|line| line.get("loss").or(line.get("valid_loss")).cloned()).collect()
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn the_default_recipe_trains_evaluates_and_scores_as_on_the_cpu() {
+    let scratch = corpus();
+    let train = "train text --epochs 4 --log-every 1";
+    scratch.run(&format!("{train} --out cpu")).succeeded();
+    assert!(run(&scratch, &format!("{train} --out gpu --device cuda")).succeeded().stderr.contains("muon"));
+    the_runs_agree(&scratch, "--device cuda");
+}
+
 /// Tuning is the slow part, so one table serves all that is asked of it.
 #[test]
 #[ignore = "needs a GPU"]
@@ -96,12 +106,10 @@ fn every_variant_was_tried(tuned: &Value) {
             let variants: std::collections::BTreeSet<_> =
                 trials.iter().map(|trial| trial["variant"].as_str()).collect();
             let kernel = launch["kernel"].as_str().unwrap();
-            let (portable, hopper) = match kernel {
-                _ if kernel.contains("tail") => (1, 1),
-                "conv_dgrad" | "conv_wgrad" => (3, 7),
-                _ => (3, 6),
-            };
-            assert_eq!(variants.len(), portable + if is_hopper { hopper } else { 0 }, "{launch}");
+            // A product has at least the portable tiles, and on Hopper some of its own. A narrow tail has one of each.
+            let family = |prefix: &str| variants.iter().filter(|name| name.unwrap().starts_with(prefix)).count();
+            let least = if kernel.contains("tail") { 1 } else { 3 };
+            assert!(family("sm80") >= least && (!is_hopper || family("sm90") >= least), "{launch}");
         }
     }
 }
@@ -109,14 +117,18 @@ fn every_variant_was_tried(tuned: &Value) {
 fn the_job_agrees_with_the_cpu(scratch: &Scratch, table: &str) {
     let tuned = format!("--device cuda --tuning {table}");
     run(scratch, &format!("train data --out gpu {SHAPE} {RECIPE} --steps 4 {tuned}")).succeeded();
+    the_runs_agree(scratch, &tuned);
+}
+
+fn the_runs_agree(scratch: &Scratch, device: &str) {
     assert_close(&losses(scratch, "gpu"), &losses(scratch, "cpu"), 0.01);
 
     // The batches are small, so that several are in flight.
     let eval = "text/test.txt --batch-tokens 100 --json";
-    let on_the_gpu = run(scratch, &format!("eval gpu {eval} {tuned}")).record();
+    let on_the_gpu = run(scratch, &format!("eval gpu {eval} {device}")).record();
     assert_close(&on_the_gpu["loss"], &scratch.run(&format!("eval cpu {eval}")).record()["loss"], 0.01);
     let scores = |outcome: Outcome| outcome.records().iter().map(|line| line["token_logprobs"].clone()).collect();
-    let on_the_gpu: Value = scores(run(scratch, &format!("score gpu {eval} {tuned}")));
+    let on_the_gpu: Value = scores(run(scratch, &format!("score gpu {eval} {device}")));
     assert_close(&on_the_gpu, &scores(scratch.run(&format!("score cpu {eval}"))), 0.1);
 }
 

@@ -14,15 +14,23 @@ from .sizes import Case, Scale
 FAMILIES = {"portable": "portable", "hopper": "auto"}
 # `bench latency` times twenty words and their end.
 SENTENCE_TOKENS = 21
+HEADLINES = ["train-14", "score-8b", "sentence"]
 
 
 class Stage(enum.Enum):
-    """In running order. Nothing in the first is timed, so its parts run all at once."""
+    """In order of worth, so that a run which is cut off at any second has spent its time best."""
 
+    DOCTOR = enum.auto()
+    HEADLINES = enum.auto()
+    JOB = enum.auto()
+    # Nothing in this one is timed, so its parts run all at once.
     CHECKS = enum.auto()
-    GCNN = enum.auto()
-    PEER = enum.auto()
     COMPILED = enum.auto()
+    KERNELS = enum.auto()
+    # The other models and sizes, the portable kernels, and the peer's other forms.
+    REST = enum.auto()
+    TUNING = enum.auto()
+    SANITIZERS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -64,17 +72,22 @@ class Site:
 
 
 def all_parts(scale: Scale, site: Site) -> list[Part]:
-    parts = checks(scale, site)
-    for family in FAMILIES:
+    parts = [*checks(scale, site), recipe(scale, site), training(scale, site), *tunings(scale, site)]
+    for family in reversed(FAMILIES):
         parts += timings(scale, site, family)
-    parts += [training(scale, site), *tunings(scale, site)]
-    parts += [*portable_tiles(scale, site), plot(scale, site), *peer_parts(scale, site)]
-    return sorted(parts, key=lambda part: part.stage.value)
+    parts += [*portable_tiles(scale, site), *peer_parts(scale, site), plot(scale, site)]
+
+    def rank(part: Part) -> tuple[int, int]:
+        """Each headline is followed by the peer's figure for it."""
+        headlines = (index for index, name in enumerate(HEADLINES) if name in part.name)
+        return part.stage.value, next(headlines, -1) if part.stage is Stage.HEADLINES else 0
+
+    return sorted(parts, key=rank)
 
 
 def checks(scale: Scale, site: Site) -> list[Part]:
     # Not as JSON, which comes only at the end: the text shows how far a kernel that hangs has let it get.
-    parts = [Part("doctor", Stage.CHECKS, 90, [[str(site.bundle.gcnn), "doctor", "--device", "cuda"]], "hopper")]
+    parts = [Part("doctor", Stage.DOCTOR, 90, [[str(site.bundle.gcnn), "doctor", "--device", "cuda"]], "hopper")]
     # The test binary also succeeds if it has no GPU, or if the filter matches nothing.
     proof, tests = r"test result: ok\. [1-9]\d* passed", str(site.bundle.tests)
     memcheck = [*(site.sanitizer or []), "--tool", "memcheck", "--error-exitcode", "1", "--report-api-errors", "no"]
@@ -83,7 +96,7 @@ def checks(scale: Scale, site: Site) -> list[Part]:
         suite = [tests, "--test-threads", "4", f"{family}::{scale.tests}"]
         small = [[*memcheck, tests, "--test-threads", "1", f"{family}::{name}"] for name in scale.sanitized[family]]
         parts.append(Part(f"tests-{family}", Stage.CHECKS, 120, [suite], family, proof=proof))
-        parts.append(Part(f"sanitizer-{family}", Stage.CHECKS, 120, small, family, missing, proof))
+        parts.append(Part(f"sanitizer-{family}", Stage.SANITIZERS, 240, small, family, missing, proof))
     return parts
 
 
@@ -97,9 +110,23 @@ def kernel_commands(cases: list[Case], variants: str, scale: Scale, site: Site, 
     return commands
 
 
+def stage_of(subject: str, scale: Scale) -> Stage:
+    if subject in HEADLINES:
+        return Stage.HEADLINES
+    return Stage.KERNELS if subject in ("kernels", *scale.kernels) else Stage.REST
+
+
+def recipe(scale: Scale, site: Site) -> Part:
+    """A step of the kind of model that `gcnn train` picks by itself."""
+    flags = ["--optimizer", "muon", "--profile", *scale.timing_flags.split()]
+    command = site.gcnn("bench", *model_line(scale.recipe, scale), *flags)
+    return Part("recipe-hopper", Stage.HEADLINES, 40, [command], "hopper")
+
+
 def timings(scale: Scale, site: Site, family: str) -> list[Part]:
     def part(name: str, limit: float, commands: list[Line], svg: Path | None = None) -> Part:
-        return Part(f"{name}-{family}", Stage.GCNN, limit, commands, family, svg=svg)
+        stage = stage_of(name, scale) if family == "hopper" else Stage.REST
+        return Part(f"{name}-{family}", stage, limit, commands, family, svg=svg)
 
     def bench(*arguments: str) -> Line:
         return site.gcnn("bench", *arguments, family=family)
@@ -110,8 +137,9 @@ def timings(scale: Scale, site: Site, family: str) -> list[Part]:
     ]
     out, cases = site.scratch / f"latency-{family}", ",".join(scale.latency_cases)
     table = latency_line(scale.latency_models, scale, "--cases", cases, "--length", scale.sweep, "--out", str(out))
-    sentence = latency_line([scale.deep], scale, "--cases", "sentence")
-    parts.append(part("latency", 60, [bench(*table), bench(*sentence)], out / "latency.svg"))
+    deep = latency_line([scale.deep], scale, "--cases", "sentence")
+    parts.append(part("sentence", 40, [bench(*latency_line([scale.quick, scale.lstm], scale, "--cases", "sentence"))]))
+    parts.append(part("latency", 60, [bench(*table), bench(*deep)], out / "latency.svg"))
     for name, shapes in scale.kernels.items():
         variants = "auto,all" if family == "hopper" and name in scale.tiled else "auto"
         parts.append(part(name, 30 + 15 * len(shapes), kernel_commands(shapes, variants, scale, site, family)))
@@ -122,7 +150,7 @@ def portable_tiles(scale: Scale, site: Site) -> list[Part]:
     """Hopper's parts time the portable tiles too, but only up to the first kernel that fails."""
     commands = {name: kernel_commands(scale.kernels[name], "all", scale, site, "portable") for name in scale.tiled}
     return [
-        Part(f"{name}-tiles-portable", Stage.PEER, 45, lines, "portable", unless=f"{name}-hopper")
+        Part(f"{name}-tiles-portable", Stage.REST, 45, lines, "portable", unless=f"{name}-hopper")
         for name, lines in commands.items()
     ]
 
@@ -133,7 +161,7 @@ def tunings(scale: Scale, site: Site) -> list[Part]:
     def part(name: str, tune: Line, bench: Line) -> Part:
         table = str(site.scratch / f"{name}.json")
         commands = [site.gcnn("tune", *tune, "--out", table), site.gcnn("bench", *bench, "--tuning", table)]
-        return Part(f"tune-{name}", Stage.GCNN, 240, commands, "tuned")
+        return Part(f"tune-{name}", Stage.TUNING, 240, commands, "tuned")
 
     sentence = [scale.quick, "--task", "score", "--batch", "1", "--length", str(SENTENCE_TOKENS)]
     sentence += scale.latency_shape.split()
@@ -147,18 +175,17 @@ def tunings(scale: Scale, site: Site) -> list[Part]:
 
 
 def training(scale: Scale, site: Site) -> Part:
-    """The main job, with a tuning table."""
-    run, table, test = str(site.scratch / "ptb-run"), str(site.scratch / "ptb.json"), str(site.corpus / "test.txt")
-    shape = ["--preset", "small", *scale.training_shape.split()]
+    """The main job."""
+    run, test = str(site.scratch / "ptb-run"), str(site.corpus / "test.txt")
+    flags = ["--preset", scale.recipe["model"], *scale.training_flags.split()]
     commands = [
-        site.gcnn("tune", *shape, "--task", "train", *scale.training_batch.split(), "--out", table),
-        site.gcnn("train", str(site.corpus), *shape, *scale.training_flags.split(), "--out", run, "--tuning", table),
-        site.gcnn("eval", run, test, "--tuning", table),
+        site.gcnn("train", str(site.corpus), *flags, "--out", run),
+        site.gcnn("eval", run, test),
         # As text, since a record for each sentence would swamp the results.
-        [str(site.bundle.gcnn), "score", run, test, "--device", "cuda", "--tuning", table],
+        [str(site.bundle.gcnn), "score", run, test, "--device", "cuda"],
     ]
     missing = None if site.corpus.is_dir() else "Penn Treebank is not in the bundle"
-    return Part("ptb", Stage.GCNN, 150, commands, "hopper", missing)
+    return Part("ptb", Stage.JOB, 150, commands, "hopper", missing)
 
 
 def plot(scale: Scale, site: Site) -> Part:
@@ -167,7 +194,7 @@ def plot(scale: Scale, site: Site) -> Part:
     flags = ["--length", scale.sweep, "--peer", str(site.peer_results), "--out", str(out)]
     command = site.gcnn("bench", *latency_line(scale.latency_models, scale, *flags), device=scale.peer_device)
     missing = None if site.has_torch else "no PyTorch"
-    return Part("plot", Stage.COMPILED, 30, [command], missing=missing, svg=out / "latency.svg")
+    return Part("plot", Stage.REST, 30, [command], missing=missing, svg=out / "latency.svg")
 
 
 def peer_parts(scale: Scale, site: Site) -> list[Part]:
@@ -178,12 +205,15 @@ def peer_parts(scale: Scale, site: Site) -> list[Part]:
 
     def batch(names: list[str], modes: list[str], form_budget: float, *flags: str) -> list[Line]:
         quoted = map(shlex.join, lines(names, modes))
-        return [[sys.executable, "-m", "gpu.peer_batch", "--form-budget", str(form_budget), *flags, *quoted]]
+        limits = ["--form-budget", str(form_budget), "--measured", str(site.peer_results)]
+        return [[sys.executable, "-m", "gpu.peer_batch", *limits, *flags, *quoted]]
 
-    latencies = [name for name in subjects if name.startswith("latency")] + ["sentence"]
-    cheap = {"models": list(scale.models), "kernels": ["kernels"], "latency": [*latencies, "sweep"]}
+    cheap = {name: [name] for name in [*HEADLINES, "kernels"]}
+    cheap["models"] = [name for name in scale.models if name not in cheap]
+    cheap["latency"] = [name for name in subjects if name.startswith("latency")] + ["deep", "sweep"]
     parts = [
-        Part(f"peer-{name}", Stage.PEER, 150, batch(names, CHEAP, 45), "peer", missing) for name, names in cheap.items()
+        Part(f"peer-{name}", stage_of(name, scale), 150, batch(names, CHEAP, 45), "peer", missing)
+        for name, names in cheap.items()
     ]
     # The memory target has no ratio, and the sweep would need a compilation for every length.
     groups = {name: [name] for name in subjects if name not in ("memory-14", "sweep")}
@@ -192,10 +222,16 @@ def peer_parts(scale: Scale, site: Site) -> list[Part]:
     for group, names in groups.items():
         # `compile+static` reuses the code of `compile+graph`, and on the CPU is the only one of the two.
         timed, warm = f"compiled-{group}", batch(names, ["compile+static"], 120, "--warm")
-        parts.append(Part(f"warm-{group}", Stage.CHECKS, 120, warm, missing=missing, prepares=timed))
-        parts.append(Part(timed, Stage.COMPILED, 300, batch(names, COMPILED, 200), "peer", missing))
+        is_headline = group in HEADLINES or scale.rehearsal
+        if is_headline:
+            parts.append(Part(f"warm-{group}", Stage.CHECKS, 120, warm, missing=missing, prepares=timed))
+        parts.append(
+            Part(
+                timed, Stage.COMPILED if is_headline else Stage.REST, 300, batch(names, COMPILED, 200), "peer", missing
+            )
+        )
     # Autotuning times its candidates, so it cannot be done ahead on a shared GPU.
     for group, names in groups.items():
         if peer_lines.plan(lines(names, AUTOTUNED)):
-            parts.append(Part(f"autotuned-{group}", Stage.COMPILED, 480, batch(names, AUTOTUNED, 400), "peer", missing))
+            parts.append(Part(f"autotuned-{group}", Stage.TUNING, 480, batch(names, AUTOTUNED, 400), "peer", missing))
     return parts

@@ -10,8 +10,19 @@ import sys
 from pathlib import Path
 
 from peer import supervisor
+from peer.jobs import Job
 
 from .peer_lines import plan
+
+
+def unmeasured(jobs: list[Job], records: Path) -> list[Job]:
+    """The jobs that have no time yet, the likeliest to win first."""
+    measured = [record for record in map(json.loads, records.read_text().splitlines()) if "error" not in record]
+
+    def is_new(job: Job) -> bool:
+        return not any(record.items() >= (job.label() | {"form": job.form.name}).items() for record in measured)
+
+    return sorted(filter(is_new, jobs), key=lambda job: job.form.rank)
 
 
 def main() -> int:
@@ -20,9 +31,10 @@ def main() -> int:
     parser.add_argument("lines", nargs="+", type=shlex.split, help="all are timed for as long as the last one says")
     parser.add_argument("--form-budget", type=float, required=True, help="seconds after which one form is given up")
     parser.add_argument("--warm", action="store_true", help="only fill the compiler's caches, and print no times")
+    parser.add_argument("--measured", type=Path, required=True, help="the records so far, whose forms are left out")
     args = parser.parse_args()
     planned = plan(args.lines)
-    jobs, settings = sorted((job for job, _ in planned), key=lambda job: job.form.rank), planned[-1][1]
+    jobs, settings = unmeasured([job for job, _ in planned], args.measured), planned[-1][1]
     if args.warm:
         os.nice(10)
         settings = dataclasses.replace(settings, seconds=0, repeats=1)

@@ -35,7 +35,8 @@ def subjects(scale: Scale) -> dict[str, list[Line]]:
         **{name: [model_line(case, scale)] for name, case in scale.models.items()},
         "kernels": [[*kernel_line(case), *passes.get(case["kernel"], []), "--seconds", "0.2"] for case in kernels],
         **{f"latency-{name}": [latency_line([name], scale, "--cases", cases)] for name in scale.latency_models},
-        "sentence": [latency_line([scale.deep], scale, "--cases", "sentence")],
+        "sentence": [latency_line([scale.quick, scale.lstm], scale, "--cases", "sentence")],
+        "deep": [latency_line([scale.deep], scale, "--cases", "sentence")],
         "sweep": [latency_line(scale.latency_models, scale, "--cases", "sweep", "--length", scale.sweep)],
     }
 

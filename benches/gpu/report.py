@@ -69,7 +69,9 @@ def write_report(results: Results) -> Path:
     def heading(title: str) -> str:
         return f"## {title} (rehearsal)" if scale.rehearsal else f"## {title}"
 
-    models = [figures.fastest(case) or figures.ours(case, "portable") for case in scale.models.values()]
+    models = [
+        figures.fastest(case) or figures.ours(case, "portable") for case in [scale.recipe, *scale.models.values()]
+    ]
     outcomes = [
         [f"`{name}`", part.status.value, f"{part.seconds:g} s", str(part.call), part.detail]
         for name, part in results.parts.items()

@@ -40,7 +40,7 @@ class Schedule:
     environment: Mapping[str, str]
     # On the clock of `time.monotonic`. Lowering it stops the run.
     deadline: float
-    # Kept up to date for `gcnn bench latency --peer`.
+    # Kept up to date for `gcnn bench latency --peer`, and so that no form of the peer is timed twice.
     peer_results: Path
     # Timed parts at a time. Only a rehearsal, which measures nothing, may have more than one.
     lanes: int = 1
@@ -50,8 +50,6 @@ class Schedule:
     def run(self, parts: list[Part]) -> None:
         """Once one of Hopper's parts has hung the others go last, so that their limits cannot use up the time."""
         for stage in Stage:
-            lines = (json.dumps(record) + "\n" for record in self.results.records("peer"))
-            self.peer_results.write_text("".join(lines))
             with ThreadPoolExecutor(len(parts) + 1 if stage is Stage.CHECKS else self.lanes) as pool:
                 await_all([pool.submit(self.consider, part) for part in parts if part.stage is stage])
         for part in self.postponed:
@@ -72,6 +70,10 @@ class Schedule:
         if obstacle and part.name in self.results.parts:
             return  # An earlier call's result stands.
         self.results.add(start=part.name, family=part.family)
+        # Parts that run side by side must never find half of this file.
+        draft = self.peer_results.with_suffix(f".{part.name}")
+        draft.write_text("".join(json.dumps(record) + "\n" for record in self.results.records("peer")))
+        draft.replace(self.peer_results)
         status, detail = obstacle or self.run_commands(part, started + part.limit)
         self.has_hopper_hung |= part.family in ON_HOPPER and status is Status.TIMED_OUT
         seconds = round(time.monotonic() - started, 1)

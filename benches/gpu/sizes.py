@@ -19,6 +19,8 @@ class Scale:
     tiled: list[str]
     kernel_flags: str
     models: dict[str, Case]
+    # A step of the default recipe, which the peer lacks. The main job trains the same preset.
+    recipe: Case
     # The models that are timed with a tuning table too.
     tuned: list[str]
     shape_flags: str
@@ -32,10 +34,7 @@ class Scale:
     latency_shape: str
     latency_flags: str
     sweep: str
-    # What changes the shape of `small`, what changes its recipe, and the batch that it then trains on.
-    training_shape: str
     training_flags: str
-    training_batch: str
     peer_flags: str
     peer_device: str
     peer_precision: str
@@ -85,6 +84,7 @@ FULL = Scale(
         "train-14b": model("train", "gcnn-14b", 32, 1024),
         "memory-14": model("train", "gcnn-14", 8, 1024),
     },
+    recipe=model("train", "ptb-fast", 48, 21),
     tuned=["score-8b", "train-14"],
     shape_flags="",
     timing_flags="--seconds 1",
@@ -96,9 +96,7 @@ FULL = Scale(
     latency_shape="",
     latency_flags="--seconds 0.3",
     sweep="5,20,80,320,1280",
-    training_shape="",
     training_flags="",
-    training_batch="--batch 8 --length 256",
     peer_flags="",
     peer_device="cuda",
     peer_precision="*",
@@ -125,8 +123,9 @@ TINY = Scale(
         "train-14b": model("train", "gcnn-14b", 4, 4),
         "memory-14": model("train", "gcnn-14", 2, 4),
     },
+    recipe=model("train", "ptb-fast", 2, 4),
     tuned=["score-8b"],
-    shape_flags="--vocab-size 64 --embed 16 --layers [(16,2)] --cutoffs 32",
+    shape_flags="--vocab-size 64 --embed 16 --layers [(16,2)]",
     timing_flags="--repeats 1 --warmup 0",
     quick="small",
     deep="small",
@@ -136,9 +135,7 @@ TINY = Scale(
     latency_shape="--vocab-size 64",
     latency_flags="--seconds 0",
     sweep="1,2",
-    training_shape="--embed 16 --layers [(16,2)]",
-    training_flags="--steps 2 --batch-tokens 64",
-    training_batch="--batch 1 --length 64 --vocab-size 9",
+    training_flags="--embed 16 --layers [P(16,2,16)] --steps 2 --batch-tokens 64",
     peer_flags="--threads 1 --seconds 0 --repeats 1",
     peer_device="cpu",
     peer_precision="f32",

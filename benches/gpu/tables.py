@@ -122,5 +122,5 @@ def training_table(results: Results) -> str:
         part = results.parts["ptb"]
         *_, run, test = part.records
         perplexities = [f"{value:.1f}" if value else "" for value in (run["valid_perplexity"], test["perplexity"])]
-        rows.append(["`small`", f"{run['steps']:,}", *perplexities, f"{part.seconds:g} s"])
-    return table(["model", "steps", "validation perplexity", "test perplexity", "time, with tuning and the test"], rows)
+        rows.append(["`ptb-fast`", f"{run['steps']:,}", *perplexities, f"{part.seconds:g} s"])
+    return table(["model", "steps", "validation perplexity", "test perplexity", "time, with the test"], rows)

@@ -29,6 +29,7 @@ class Unit:
 
 TOKENS, TFLOPS, TERABYTES = Unit("tokens_per_second", "tokens/s"), Unit("tflops", "TFLOP/s"), Unit("gbps", "TB/s", 1e-3)
 MEMORY, LATENCY = Unit("peak_bytes", "GB", 1e-9, True), Unit("median_seconds", "µs", 1e6, True)
+STEP = Unit("seconds", "µs", 1e6, True)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def targets(scale: Scale) -> list[Target]:
         return Target(work, case, unit, figure, ratio)
 
     every = [
-        model("train-14", "training", TOKENS, 790_000, 1.6),
+        Target(f"a step of `{scale.recipe['model']}`, with Muon", scale.recipe, STEP, 300),
+        model("train-14", "training", TOKENS, 850_000, 1.6),
         model("train-14-short", "training", TOKENS, 450_000, 1.6),
         model("train-14b", "training", TOKENS, 330_000, 1.4),
         model("score-8b", "scoring", TOKENS, 8_300_000, 2),
@@ -59,7 +61,7 @@ def targets(scale: Scale) -> list[Target]:
         every.append(Target(work, case | {"pass": "forward"}, TFLOPS, 580))
     every += [Target("the update", scale.kernels["update"][0], TERABYTES, 2.5)]
     every += [model("memory-14", "training memory", MEMORY, 4.22)]
-    for name, microseconds in [(scale.quick, 145), (scale.deep, 250)]:
+    for name, microseconds in [(scale.quick, 100), (scale.deep, 250)]:
         work, case = f"`{name}`, one sentence", {"bench": "latency", "model": name, "case": "sentence"}
         every.append(Target(work, case, LATENCY, microseconds))
         every.append(Target(f"{work}, against eager PyTorch", case, LATENCY, ratio=5, against="eager"))

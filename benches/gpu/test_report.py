@@ -47,13 +47,13 @@ class Report(unittest.TestCase):
         failed = FULL.models["train-14"] | {"form": FORMS[4], "error": "the process crashed"}
         cheap = [step(300_000, form=form) for form in FORMS[:3]] + [step(420_000, form=FORMS[3]), failed]
         for compiled, expected in [
-            ({}, [FORMS[3], "2x", "open", "lacks all compiled forms"]),
-            ({FORMS[5]: 480_000}, [FORMS[5], "1.75x", "open", "lacks 5 of the compiled forms"]),
-            ({FORMS[5]: 672_000}, [FORMS[5], "1.25x", "missed", "lacks 5 of the compiled forms"]),
-            (dict.fromkeys(FORMS[4:], 480_000), [FORMS[4], "1.75x", "met", ""]),
+            ({}, [FORMS[3], "2.1x", "open", "lacks all compiled forms"]),
+            ({FORMS[5]: 504_000}, [FORMS[5], "1.75x", "open", "lacks 5 of the compiled forms"]),
+            ({FORMS[5]: 705_600}, [FORMS[5], "1.25x", "missed", "lacks 5 of the compiled forms"]),
+            (dict.fromkeys(FORMS[4:], 504_000), [FORMS[4], "1.75x", "met", ""]),
         ]:
             peer = cheap + [step(speed, form=form) for form, speed in compiled.items()]
-            self.write(hopper=[step(840_000)], peer=peer)
+            self.write(hopper=[step(882_000)], peer=peer)
             self.assertEqual(self.row("`gcnn-14` training, 32 ")[4:], expected)
 
     def test_a_tuning_table_counts_only_if_it_is_faster(self):

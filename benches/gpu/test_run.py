@@ -15,9 +15,10 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
-from gpu import pack
+from gpu import pack, peer_lines
 from gpu.bundle import REPOSITORY, Bundle, Refusal
 from gpu.parts import Part, Site, Stage, all_parts
+from gpu.peer_batch import unmeasured
 from gpu.process import execute, has_live_member
 from gpu.results import Results
 from gpu.schedule import Schedule, select
@@ -26,7 +27,7 @@ from gpu.sizes import FULL
 CALL = {"version": 1, "rehearsal": False, "card": "H100"}
 
 
-def shell(name, script, limit=60, stage=Stage.GCNN, **fields):
+def shell(name, script, limit=60, stage=Stage.KERNELS, **fields):
     return Part(name, stage, limit, [["sh", "-c", script]], **fields)
 
 
@@ -67,7 +68,7 @@ class Scheduling(InFolder):
         statuses = self.call(
             shell("hangs", "sleep 600", limit=0.1),
             shell("fails", "echo why >&2; exit 3"),
-            Part("absent", Stage.GCNN, 60, [[str(self.folder / "nothing")]]),
+            Part("absent", Stage.KERNELS, 60, [[str(self.folder / "nothing")]]),
             shell("lacks", "true", missing="no PyTorch"),
             shell("passes", "echo fine"),
         )
@@ -84,7 +85,7 @@ class Scheduling(InFolder):
         meet = f"touch {self.folder}/%s; until [ -e {self.folder}/%s ]; do sleep 0.02; done"
         alone = f"mkdir {self.folder}/gpu && sleep 0.1 && rmdir {self.folder}/gpu"
         checks = [shell(a, meet % (a, b), 10, Stage.CHECKS) for a, b in ("ab", "ba")]
-        statuses = self.call(*checks, shell("c", alone), shell("d", alone), shell("e", alone, stage=Stage.PEER))
+        statuses = self.call(*checks, shell("c", alone), shell("d", alone), shell("e", alone, stage=Stage.REST))
         self.assertEqual([status for _, status in statuses], ["passed"] * 5)
 
     def test_after_a_hang_the_rest_of_hopper_goes_last(self):
@@ -92,8 +93,8 @@ class Scheduling(InFolder):
             shell("tests", "sleep 600", 0.1, Stage.CHECKS, family="hopper"),
             shell("conv", "true", family="hopper"),
             shell("portable", "true", family="portable"),
-            shell("tiles", "true", stage=Stage.PEER, family="portable", unless="conv"),
-            shell("needless", "true", stage=Stage.PEER, unless="portable"),
+            shell("tiles", "true", stage=Stage.REST, family="portable", unless="conv"),
+            shell("needless", "true", stage=Stage.REST, unless="portable"),
         )
         self.assertEqual([name for name, _ in statuses], ["tests", "portable", "tiles", "conv"])
 
@@ -121,6 +122,22 @@ class Scheduling(InFolder):
 
         with mock.patch("gpu.schedule.parse_record", signal_this_worker):
             self.assertEqual(self.call(part), [("waits", "passed")])
+
+    def test_the_headlines_come_first_each_beside_the_peer(self):
+        names = [part.name for part in all_parts(FULL, Site(Bundle(self.folder), self.folder, self.folder, None, True))]
+        headlines = [
+            name for each in ("train-14", "score-8b", "sentence") for name in (f"{each}-hopper", f"peer-{each}")
+        ]
+        self.assertEqual(names[:9], ["doctor", "recipe-hopper", *headlines, "ptb"])
+        later = ["compiled-train-14", "conv-hopper", "tune-train-14", "sanitizer-hopper"]
+        self.assertEqual(sorted(later, key=names.index), later)
+
+    def test_a_resumed_part_of_the_peer_leaves_out_what_was_measured(self):
+        line = peer_lines.subjects(FULL)["score-8b"][0] + peer_lines.common_flags(FULL, peer_lines.CHEAP)
+        jobs = [job for job, _ in peer_lines.plan([line])]
+        timed, failed = (job.label() | {"form": job.form.name} for job in jobs[:2])
+        (self.folder / "peer").write_text(f"{json.dumps(timed)}\n{json.dumps(failed | {'error': 'crashed'})}\n")
+        self.assertCountEqual(unmeasured(jobs, self.folder / "peer"), jobs[1:])
 
     def test_unlike_results_are_not_mixed(self):
         self.call()

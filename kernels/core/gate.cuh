@@ -24,6 +24,14 @@ DEVICE void apply_gate(const Gate& gate, Fragment& a, Fragment b) {
     each_value([&](int half, int i) { a.at[half][i] *= b.at[half][i]; });
 }
 
+// The `index`th fragment of a paired gate's output, from a strip of its pre-activations.
+template <int Tiles>
+DEVICE Fragment gated(const Gate& gate, const float (&strip)[Tiles][4], int index) {
+    Fragment y = take_fragment(strip, 2 * index);
+    apply_gate(gate, y, take_fragment(strip, 2 * index + 1));
+    return y;
+}
+
 // d ← d · f'(a), and a ← f(a) if the gate is paired.
 DEVICE void value_gradient(const Gate& gate, Fragment& d, Fragment& a) {
     if (gate.tanh_value) {

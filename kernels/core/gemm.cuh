@@ -10,12 +10,20 @@
 
 #include "gemm_sm80.cuh"
 
-#define SM80_KERNEL(name, Epilogue, tile)                                                                      \
-    using name##_sm80_##tile##_loop = sm80::MainLoop<sm80::Tile##tile, Epilogue>;                              \
-    KERNEL(name##_sm80_##tile, name##_sm80_##tile##_loop::THREADS, 2, name##_sm80_##tile##_loop::SHARED_BYTES) \
-    (const __grid_constant__ Gemm gemm, const __grid_constant__ Epilogue::Args args) {                         \
-        name##_sm80_##tile##_loop::run(gemm, args);                                                            \
+#define SM80_KERNEL(name, Epilogue, tile)                                                                    \
+    using name##_sm80_##tile##_loop = sm80::MainLoop<sm80::Tile##tile, Epilogue>;                            \
+    KERNEL(name##_sm80_##tile, name##_sm80_##tile##_loop::THREADS, name##_sm80_##tile##_loop::BLOCKS_PER_SM, \
+           name##_sm80_##tile##_loop::SHARED_BYTES)                                                          \
+    (const __grid_constant__ Gemm gemm, const __grid_constant__ Epilogue::Args args) {                       \
+        name##_sm80_##tile##_loop::run(gemm, args);                                                          \
     }
+
+// Turing has no room for the large tile, and Hopper has better ones.
+#if __CUDA_ARCH__ >= 800 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define LARGE_SM80_KERNEL(name, Epilogue) SM80_KERNEL(name, Epilogue, 128x256)
+#else
+#define LARGE_SM80_KERNEL(name, Epilogue)
+#endif
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "gemm_few_tokens.cuh"
@@ -42,6 +50,7 @@
 
 // These three are the same list as TILES in src/backend/cuda/tiles.rs.
 #define COMMON_KERNELS(name, Epilogue)   \
+    LARGE_SM80_KERNEL(name, Epilogue)    \
     SM80_KERNEL(name, Epilogue, 128x128) \
     SM80_KERNEL(name, Epilogue, 128x64)  \
     SM80_KERNEL(name, Epilogue, 32x64)   \

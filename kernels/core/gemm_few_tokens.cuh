@@ -70,14 +70,15 @@ struct FewTokens {
         Accumulators acc;
         start_from(acc, schedule.bias(job), job.column);
         pin(acc);
-        wait_for_previous_kernel();
-        multiply(acc, job.steps, ring);
-
         const Strip strip = schedule.strip(job, warp * STRIP_ROWS, 0);
-        if (warp >= STRIPS || strip.row >= schedule.row_end) return;
         const bool is_split = gemm.splits > 1;
         // The block of rank 0 finishes the first strip, and that of rank 1 the second.
-        const bool finishes = !is_split || job.split == warp;
+        const bool finishes = warp < STRIPS && (!is_split || job.split == warp);
+        wait_for_previous_kernel();
+        const auto finish = start_epilogue(args, strip, finishes);
+        multiply(acc, job.steps, ring);
+
+        if (warp >= STRIPS || strip.row >= schedule.row_end) return;
         if (is_split) {
             if (finishes) {
                 gather(acc, shared, job.split, gemm.splits);
@@ -86,10 +87,23 @@ struct FewTokens {
             }
             cluster_arrive();
         }
-        DirectStore store;
-        if (finishes) Epilogue::finish(args, strip, acc[0], store);
+        if (finishes) finish(acc[0]);
         // A sender's shared memory must last until the receivers, which arrive only then, have all of it.
         if (is_split) cluster_wait();
+    }
+
+    // Starts the loads that the epilogue would otherwise wait for after the join, and returns the rest of it.
+    static DEVICE auto start_epilogue(const typename Epilogue::Args& args, Strip strip, bool finishes) {
+        // A strip without rows loads nothing.
+        if (!finishes) strip.row_end = 0;
+        if constexpr (Epilogue::HAS_DROPOUT) {
+            return Epilogue::start(args, strip);
+        } else {
+            return [&args, strip](float (&sums)[TILES][4]) {
+                DirectStore store;
+                Epilogue::finish(args, strip, sums, store);
+            };
+        }
     }
 
     static DEVICE void produce(const Schedule<Form::Forward, Tile>& schedule, Job job, const GemmMaps& maps,
@@ -126,16 +140,7 @@ struct FewTokens {
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             const auto stage = ring.receive();
-            wgmma_fence();
-            unroll<BOX_SLICES>([&](int slice) {
-                const uint64_t rows = descriptor<false>(stage.data, slice);
-                const uint64_t weights = descriptor<false>(stage.data + ROWS_BYTES, slice);
-                wgmma<Tile::COLUMNS, false, false>(acc[0], rows, weights);
-            });
-            wgmma_commit();
-            // Loads are the limit here, so a stage is better freed at once than kept in flight.
-            wgmma_wait<0>();
-            pin(acc);
+            multiply_boxes(acc, stage.data, stage.data + ROWS_BYTES);
             stage.empty.arrive_for_warp();
         }
     }

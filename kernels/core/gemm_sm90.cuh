@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cluster.cuh"
+#include "shared_tile.cuh"
 #include "wgmma.cuh"
 
 namespace sm90 {
@@ -33,7 +34,7 @@ using Tile128x64 = TileOf<64>;
 using Tile256x256_multicast = TileOf<256, false, 2>;
 using Tile256x224_multicast = TileOf<224, false, 2>;
 
-template <class Tile, class Epilogue>
+template <class Tile, class Epilogue, class Schedule = ScheduleFor<Epilogue, Tile>>
 struct MainLoop {
     static constexpr Form F = Epilogue::FORM;
     static constexpr bool TRANSPOSE_A = A_IS_TRANSPOSED<F>;
@@ -78,7 +79,7 @@ struct MainLoop {
             turns.init();
         }
         if (F == Form::Wgrad && threadIdx.x < ONES_BYTES / 4) {
-            store_shared(shared + ONES_AT + 4 * threadIdx.x, BF16_ONES);
+            store_shared(shared + ONES_AT + 4 * threadIdx.x, OPERAND_ONES);
         }
         fence_async_proxy();
         __syncthreads();
@@ -100,7 +101,7 @@ struct MainLoop {
 
     // Calls `body` with this block's rows of each of its cluster's jobs.
     template <class Body>
-    static DEVICE void each_job(const Schedule<F, Tile>& schedule, Body body) {
+    static DEVICE void each_job(const Schedule& schedule, Body body) {
         for (int index = blockIdx.x / Tile::BLOCKS; index < schedule.jobs; index += gridDim.x / Tile::BLOCKS) {
             Job job = schedule.job(index);
             job.row += rank() * Tile::BLOCK_ROWS;
@@ -113,7 +114,7 @@ struct MainLoop {
     }
 
     static DEVICE void produce(const Gemm& gemm, const GemmMaps& maps, Stages ring) {
-        const Schedule<F, Tile> schedule(gemm);
+        const Schedule schedule(gemm);
         each_job(schedule, [&](Job job) {
             const int columns = is_narrow(gemm, job) ? Tile::LAST_COLUMNS : Tile::COLUMNS;
             const int b_boxes = columns / B_BOX_COLUMNS;
@@ -140,7 +141,7 @@ struct MainLoop {
 
     static DEVICE void consume(const Gemm& gemm, const typename Epilogue::Args& args, Stages ring, Turns turns,
                                TmaStore& store, int consumer, int warp, uint32_t ones) {
-        const Schedule<F, Tile> schedule(gemm);
+        const Schedule schedule(gemm);
         const int first_box = Tile::PING_PONG ? 0 : consumer;
         // Under ping-pong, this is the consumer that takes the current job.
         int owner = 1;
@@ -188,7 +189,7 @@ struct MainLoop {
 
     // One consumer's walk through the stages of one job.
     struct Reduction {
-        const Schedule<F, Tile>& schedule;
+        const Schedule& schedule;
         Job job;
         int first_box;
         // Whether it also computes the bias gradient, against the tile at `ones`.
@@ -197,6 +198,15 @@ struct MainLoop {
 
         template <int Columns, class AnyMasks>
         DEVICE void run(Accumulators& acc, Stages& ring, Turns& turns, AnyMasks& masks) const {
+            if constexpr (Schedule::SCALES_A) {
+                run_scaled<Columns>(acc, ring, masks);
+            } else {
+                run_plain<Columns>(acc, ring, turns, masks);
+            }
+        }
+
+        template <int Columns, class AnyMasks>
+        DEVICE void run_plain(Accumulators& acc, Stages& ring, Turns& turns, AnyMasks& masks) const {
             if (Tile::PING_PONG) turns.wait();
             pin(acc);
             // Only an empty tail's weight gradient has no steps. With a way around the loop, ptxas would put copies of
@@ -226,6 +236,45 @@ struct MainLoop {
             wgmma_wait<0>();
             pin(acc);
             if (job.steps > 0) release(previous);
+        }
+
+        // A goes through registers to be scaled, and these can be filled again only when a stage's wgmmas have
+        // retired. The other consumer has the tensor cores meanwhile.
+        template <int Columns, class AnyMasks>
+        DEVICE void run_scaled(Accumulators& acc, Stages& ring, AnyMasks& masks) const {
+            static_assert(!Tile::PING_PONG, "each consumer takes one box of A");
+            const int warp_row = warp_index() % WARPGROUP_WARPS * STRIP_ROWS;
+            if (F != Form::Wgrad) __builtin_assume(job.steps > 0);
+            Job cursor = job;
+            auto scales = schedule.a_scales(cursor, first_box * BOX + warp_row);
+            for (int step = 0; step < job.steps; step++) {
+                const auto stage = ring.receive();
+                const SharedTile<BOX, BOX> box{stage.data + first_box * BOX_BYTES};
+                uint32_t a[BOX_SLICES][4];
+                unroll<BOX_SLICES>([&](int slice) {
+                    box.template load_a<TRANSPOSE_A>(a[slice], warp_row, 16 * slice);
+                    scales.apply(a[slice], slice);
+                });
+                schedule.advance(cursor);
+                scales = schedule.a_scales(cursor, first_box * BOX + warp_row);
+                pin(a);
+                pin(acc);
+                wgmma_fence();
+                unroll<BOX_SLICES>([&](int slice) {
+                    const uint64_t b = descriptor<TRANSPOSE_B, B_BOX_COLUMNS>(stage.data + A_BYTES, slice);
+                    wgmma_from_registers<Columns, TRANSPOSE_B>(acc[0], a[slice], b);
+                });
+                wgmma_commit();
+                masks.draw_next();
+                wgmma_wait<0>();
+                pin(acc);
+                pin(a);
+                release(stage.empty);
+                if constexpr (F == Form::Wgrad) {
+                    if (sums_rows)
+                        unroll<BOX_SLICES>([&](int i) { mma(acc[0][TILES], a[i], OPERAND_ONES, OPERAND_ONES); });
+                }
+            }
         }
 
         template <int Columns, int Slices, bool SumsRows>

@@ -1,4 +1,4 @@
-// Named wrappers for the PTX that sm_80 and later have, and the small vocabulary that every kernel uses.
+// Named wrappers for the PTX that every card has, and the small vocabulary that every kernel uses.
 #pragma once
 
 #include "../abi.cuh"
@@ -48,9 +48,8 @@ DEVICE float tanh_approx(float x) {
 DEVICE float exp_approx(float x) { return exp2_approx(x * LOG2_E); }
 
 DEVICE uint32_t pack_pair(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
 }
 
 DEVICE float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
@@ -102,19 +101,6 @@ DEVICE float4 load_shared(uint32_t address) {
     return four;
 }
 
-// Copies 16 bytes, or writes zeros without touching `source`.
-DEVICE void copy_async(uint32_t target, const void* source, bool inside) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(inside ? 16 : 0)
-                 : "memory");
-}
-
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int Pending>
-DEVICE void wait_for_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
-
 DEVICE void prefetch_cache_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Loads four 8×8 matrices. Lane l names row l % 8 of matrix l / 8.
@@ -133,21 +119,17 @@ DEVICE void load_matrices(uint32_t (&r)[4], uint32_t address) {
     }
 }
 
-// d (16×8) += a (16×16) · b (16×8)
-DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+// Transposes an 8×8 matrix, of which lane l holds two columns of row l / 4.
+DEVICE uint32_t transpose_matrix(uint32_t pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
 }
-
-constexpr uint32_t BF16_ONES = 0x3f803f80;
 
 // ---- Dependent launch ----
 
-// On Hopper a kernel may start while the one before it still runs. Until this returns it may read only the batch's
-// upload and the parameters, which change in a graph's last kernel alone. Every kernel calls it, so the wait reaches
-// back through the whole chain; the next kernel may start now.
+// From Hopper on, a kernel may start while the one before it still runs. Until this returns it may read only the
+// batch's upload and the layers' parameters, which change in a graph's last kernel alone. Every kernel calls it, so the
+// wait reaches back through the whole chain; the next kernel may start now.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

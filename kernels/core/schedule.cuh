@@ -30,18 +30,23 @@ struct Job {
     int steps;
     // The position in the reduction. It advances with each step.
     int tap, depth;
+    // In a stack of products, the row at which this one's B starts.
+    int b_row = 0;
 };
 
 template <Form F, class Tile>
 struct Schedule {
     // Blocks that run together take this many row tiles across a few column tiles, and share operands in L2.
     static constexpr int BAND = 8;
+    // Whether it has `a_scales`, which Hopper's loop multiplies A by.
+    static constexpr bool SCALES_A = false;
 
     const Gemm& gemm;
     int row_begin, row_end, row_tiles, column_tiles, steps_per_tap, jobs;
 
-    DEVICE explicit Schedule(const Gemm& gemm) : gemm(gemm) {
-        Span tokens = *gemm.tokens;
+    DEVICE explicit Schedule(const Gemm& gemm) : Schedule(gemm, *gemm.tokens) {}
+
+    DEVICE Schedule(const Gemm& gemm, Span tokens) : gemm(gemm) {
         row_begin = F == Form::Wgrad ? 0 : tokens.first;
         row_end = F == Form::Wgrad ? gemm.a.columns : tokens.first + tokens.count;
         row_tiles = ceil_div(row_end - row_begin, Tile::ROWS);
@@ -93,8 +98,8 @@ struct Schedule {
     }
 
     DEVICE Origin b_origin(const Job& job) const {
-        if constexpr (F == Form::Forward) return {job.column, job.tap * gemm.tap_pitch + job.depth};
-        if constexpr (F == Form::Dgrad) return {job.depth, job.tap * gemm.tap_pitch + job.column};
+        if constexpr (F == Form::Forward) return {job.b_row + job.column, job.tap * gemm.tap_pitch + job.depth};
+        if constexpr (F == Form::Dgrad) return {job.b_row + job.depth, job.tap * gemm.tap_pitch + job.column};
         return {job.depth - delay(job), job.column};
     }
 
@@ -103,12 +108,23 @@ struct Schedule {
         return F == Form::Forward && job.split == 0 ? gemm.bias : nullptr;
     }
 
+    // What A is multiplied by on its way to f16. In both backward forms it is a gradient.
+    DEVICE float f16_scale() const { return F == Form::Forward ? 1.f : gemm.settings->gradient_scale; }
+
     DEVICE int delay(const Job& job) const { return gemm.taps - 1 - job.tap; }
 
     DEVICE Strip strip(const Job& job, int row_offset, int column_offset) const {
         return {job.row + row_offset, row_end, job.column + column_offset, gemm.columns, job.tap};
     }
 };
+
+// An epilogue may bring a schedule of its own, by specialising this.
+template <class Epilogue, class Tile>
+struct ScheduleOf {
+    using Type = Schedule<Epilogue::FORM, Tile>;
+};
+template <class Epilogue, class Tile>
+using ScheduleFor = typename ScheduleOf<Epilogue, Tile>::Type;
 
 // The bias gradient is dZᵀ times a column of ones. It rides along with the first tile of each row of a weight
 // gradient, as one more tile of accumulators.
@@ -120,6 +136,11 @@ DEVICE bool owns_bias_gradient(const Strip& strip) { return strip.column == 0 &&
 template <int Strips, int Tiles>
 DEVICE void start_from_zero(float (&acc)[Strips][Tiles][4]) {
     unroll<Strips * Tiles>([&](int i) { unroll<4>([&](int j) { acc[i / Tiles][i % Tiles][j] = 0; }); });
+}
+
+template <int Strips, int Tiles>
+DEVICE void scale_by(float (&acc)[Strips][Tiles][4], float factor) {
+    unroll<Strips * Tiles>([&](int i) { unroll<4>([&](int j) { acc[i / Tiles][i % Tiles][j] *= factor; }); });
 }
 
 // Starting from the bias costs nothing in the epilogue, and its loads overlap the first operands'. They are not
@@ -135,6 +156,16 @@ DEVICE void start_from(float (&acc)[Strips][Tiles][4], const float* bias, int co
     });
 }
 
+// Moves each strip into the registers of the one before, so that a real loop can take one strip after another.
+template <int Strips, int Tiles>
+DEVICE void shift_strips(float (&acc)[Strips][Tiles][4]) {
+    unroll<(Strips - 1) * Tiles>([&](int i) {
+        const int to_strip = i / Tiles;
+        const int tile = i % Tiles;
+        unroll<4>([&](int j) { acc[to_strip][tile][j] = acc[to_strip + 1][tile][j]; });
+    });
+}
+
 // Split reductions: each warp leaves its partial sums in memory and takes a ticket. The one that arrives last adds
 // them all in split order, so the result does not depend on timing, and returns true to run the epilogue. No warp
 // waits, and the ticket counter wraps to zero for the next launch.
@@ -143,11 +174,10 @@ DEVICE bool join_splits(float (&acc)[Strips][Tiles][4], const Gemm& gemm, int sp
     constexpr int PARTIAL = Strips * Tiles * WARP;
     if (gemm.splits == 1) return true;
     float4* partials = gemm.partials + int64_t(warp_slot) * gemm.splits * PARTIAL + lane_index();
-    auto each_tile = [&](int from_split, auto body) {
-        float4* partial = partials + from_split * PARTIAL;
-        unroll<Strips * Tiles>([&](int i) { body(acc[i / Tiles][i % Tiles], partial + i * WARP); });
-    };
-    each_tile(split, [](float (&d)[4], float4* partial) { __stcg(partial, make_float4(d[0], d[1], d[2], d[3])); });
+    unroll<Strips * Tiles>([&](int i) {
+        const float (&d)[4] = acc[i / Tiles][i % Tiles];
+        __stcg(partials + split * PARTIAL + i * WARP, make_float4(d[0], d[1], d[2], d[3]));
+    });
 
     __threadfence();
     __syncwarp();
@@ -157,33 +187,35 @@ DEVICE bool join_splits(float (&acc)[Strips][Tiles][4], const Gemm& gemm, int sp
     __syncwarp();
     __threadfence();
 
-    start_from_zero(acc);
-#pragma unroll(Strips* Tiles <= 9 ? 4 : 1)
-    for (int other = 0; other < gemm.splits; other++) {
-        each_tile(other, [](float (&d)[4], float4* partial) {
-            float4 sum = __ldcg(partial);
-            d[0] += sum.x;
-            d[1] += sum.y;
-            d[2] += sum.z;
-            d[3] += sum.w;
-        });
+    // The loads of all strips at once would spill.
+#pragma unroll 1
+    for (int strip = 0; strip < Strips; strip++) {
+        shift_strips(acc);
+        float (&sums)[Tiles][4] = acc[Strips - 1];
+        unroll<Tiles * 4>([&](int i) { sums[i / 4][i % 4] = 0; });
+#pragma unroll(Tiles > 9 ? 1 : Strips > 2 ? 2 : 4)
+        for (int other = 0; other < gemm.splits; other++) {
+            unroll<Tiles>([&](int tile) {
+                const float4 partial = __ldcg(partials + other * PARTIAL + (strip * Tiles + tile) * WARP);
+                sums[tile][0] += partial.x;
+                sums[tile][1] += partial.y;
+                sums[tile][2] += partial.z;
+                sums[tile][3] += partial.w;
+            });
+        }
     }
     return true;
 }
 
-// Runs the epilogue over a warp's strips, which are `spacing` rows apart. It is a real loop that moves each strip into
-// the first one's registers, since an epilogue is thousands of instructions and copies of it would spill.
+// Runs the epilogue over a warp's strips, which are `spacing` rows apart. It is a real loop, since an epilogue is
+// thousands of instructions and copies of it would spill.
 template <class Epilogue, int Strips, int Tiles, class Store>
 DEVICE void finish_strips(const typename Epilogue::Args& args, Strip strip, int spacing, float (&acc)[Strips][Tiles][4],
                           Store& store) {
 #pragma unroll 1
     for (int done = 0; done < Strips && strip.row < strip.row_end; done++) {
         Epilogue::finish(args, strip, acc[0], store);
-        unroll<(Strips - 1) * Tiles>([&](int i) {
-            const int to_strip = i / Tiles;
-            const int tile = i % Tiles;
-            unroll<4>([&](int j) { acc[to_strip][tile][j] = acc[to_strip + 1][tile][j]; });
-        });
+        shift_strips(acc);
         strip.row += spacing;
     }
 }

@@ -1,10 +1,12 @@
-// A bf16 tile in shared memory, filled by cp.async and read by ldmatrix without bank conflicts.
+// A tile of operands in shared memory, which is filled and then read by ldmatrix without bank conflicts.
 #pragma once
 
+#include "mma.cuh"
 #include "schedule.cuh"
 
 template <int Rows, int Columns>
 struct SharedTile {
+    static constexpr int ROWS = Rows;
     // A row has this many chunks of 16 bytes.
     static constexpr int CHUNKS = Columns / 8;
     static constexpr int BYTES = Rows * Columns * sizeof(bf16);
@@ -23,23 +25,6 @@ struct SharedTile {
     // The rows from `row` on. A multiple of 8 keeps the swizzle, which is then a function of the lane alone and need
     // not be computed again for every access.
     DEVICE SharedTile from_row(int row) const { return {base + row * CHUNKS * 16}; }
-
-    // Starts copying the tile at `origin`, with zeros for whatever is outside the matrix.
-    template <int Threads>
-    DEVICE void fill(const Matrix& matrix, Origin origin) const {
-        constexpr int ROWS_PER_PASS = Threads / CHUNKS;
-        static_assert(Threads % CHUNKS == 0 && Rows % ROWS_PER_PASS == 0 && ROWS_PER_PASS % 8 == 0,
-                      "threads must cover the tile evenly");
-        int row = threadIdx.x / CHUNKS;
-        int chunk = threadIdx.x % CHUNKS;
-        unsigned rows_inside = origin.column + 8 * chunk < matrix.columns ? matrix.rows : 0;
-        const bf16* source = element(matrix, origin.row + row, origin.column + 8 * chunk);
-        unroll<Rows / ROWS_PER_PASS>([&](int pass) {
-            int offset = pass * ROWS_PER_PASS;
-            bool inside = unsigned(origin.row + row + offset) < rows_inside;
-            copy_async(from_row(offset).address(row, chunk), source + int64_t(offset) * matrix.pitch, inside);
-        });
-    }
 
     // The 16×16 A operand of an mma, at result row m and reduction index k.
     template <bool Transposed>
@@ -68,4 +53,39 @@ private:
         const int chunk = (column / 8) ^ (lane_index() / 8 % 2);
         return block.address(lane_row, chunk);
     }
+};
+
+// A thread's share of filling a tile from a matrix, with zeros for whatever is outside it.
+template <class Tile, int Threads>
+class TileCopy {
+    static constexpr int ROWS_PER_PASS = Threads / Tile::CHUNKS;
+    static constexpr int PASSES = Tile::ROWS / ROWS_PER_PASS;
+    static_assert(Threads % Tile::CHUNKS == 0 && Tile::ROWS % ROWS_PER_PASS == 0 && ROWS_PER_PASS % 8 == 0,
+                  "threads must cover the tile evenly");
+
+public:
+    DEVICE void start(Tile tile, const Matrix& matrix, Origin origin) {
+        const unsigned rows_inside = origin.column + 8 * chunk() < matrix.columns ? matrix.rows : 0;
+        const bf16* source = element(matrix, origin.row + row(), origin.column + 8 * chunk());
+        unroll<PASSES>([&](int pass) {
+            const int offset = pass * ROWS_PER_PASS;
+            const bool inside = unsigned(origin.row + row() + offset) < rows_inside;
+            chunks[pass].start(target(tile, pass), source, inside);
+            source += ROWS_PER_PASS * matrix.pitch;
+        });
+    }
+
+    // This comes before the wait for the copies. Only f16 operands are scaled.
+    DEVICE void finish(Tile tile, float scale = 1) const {
+        unroll<PASSES>([&](int pass) { chunks[pass].finish(target(tile, pass), scale); });
+    }
+
+private:
+    static DEVICE int row() { return threadIdx.x / Tile::CHUNKS; }
+    static DEVICE int chunk() { return threadIdx.x % Tile::CHUNKS; }
+    static DEVICE uint32_t target(Tile tile, int pass) {
+        return tile.from_row(pass * ROWS_PER_PASS).address(row(), chunk());
+    }
+
+    ChunkCopy chunks[PASSES];
 };

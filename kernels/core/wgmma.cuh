@@ -72,6 +72,7 @@ DEVICE void pin(uint32_t (&operand)[Slices][4]) {
     "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" results "}, " operands ", add, 1, 1, " transposes "; }"
 #define WGMMA(n, results, operands, transposes) WGMMA_IF(1, n, results, operands, transposes)
 #define INPUTS "l"(a), "l"(b), "n"(int(TransposeA)), "n"(int(TransposeB))
+#define REGISTER_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TransposeB))
 
 // d (64 × N) += a · b, where d is N / 8 tiles of this warp's strip.
 template <int N, bool TransposeA, bool TransposeB>
@@ -100,13 +101,37 @@ DEVICE void wgmma_overwrite(float (&d)[16][4], uint64_t a, uint64_t b) {
     asm volatile(WGMMA_IF(0, 128, NAMES_0 NAMES_1, "%64, %65", "0, 0") : TILES(0), TILES(8) : "l"(a), "l"(b));
 }
 
-// d += a · b for N = 128, with `a` in registers as mma.sync has it. They must not change until the wgmma retires.
-template <bool TransposeB = false>
-DEVICE void wgmma_from_registers(float (&d)[16][4], const uint32_t (&a)[4], uint64_t b) {
-    asm volatile(WGMMA(128, NAMES_0 NAMES_1, "{%64, %65, %66, %67}, %68", "%69")
-                 : TILES(0), TILES(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TransposeB)));
+// d += a · b, with `a` in registers as mma.sync has it. They must not change until the wgmma retires.
+template <int N, bool TransposeB = false>
+DEVICE void wgmma_from_registers(float (*d)[4], const uint32_t (&a)[4], uint64_t b) {
+    if constexpr (N == 64) {
+        asm volatile(WGMMA(64, NAMES_0, "{%32, %33, %34, %35}, %36", "%37") : TILES(0) : REGISTER_INPUTS);
+    } else if constexpr (N == 128) {
+        asm volatile(WGMMA(128, NAMES_0 NAMES_1, "{%64, %65, %66, %67}, %68", "%69")
+                     : TILES(0), TILES(8) : REGISTER_INPUTS);
+    } else if constexpr (N == 192) {
+        asm volatile(WGMMA(192, NAMES_0 NAMES_1 NAMES_2, "{%96, %97, %98, %99}, %100", "%101")
+                     : TILES(0), TILES(8), TILES(16) : REGISTER_INPUTS);
+    } else {
+        static_assert(N == 256, "no wrapper for this width");
+        asm volatile(WGMMA(256, NAMES_0 NAMES_1 NAMES_2 NAMES_3 NAMES_4, "{%128, %129, %130, %131}, %132", "%133")
+                     : TILES(0), TILES(8), TILES(16), TILES(24) : REGISTER_INPUTS);
+    }
 }
 // clang-format on
+
+// sums += rows · weightsᵀ for one box of each, and waits. Where loads are the limit, a stage is better freed at once
+// than kept in flight.
+DEVICE void multiply_boxes(float (&sums)[1][BOX / 8][4], uint32_t rows, uint32_t weights) {
+    pin(sums);
+    wgmma_fence();
+    unroll<BOX_SLICES>([&](int slice) {
+        wgmma<BOX, false, false>(sums[0], descriptor<false>(rows, slice), descriptor<false>(weights, slice));
+    });
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(sums);
+}
 
 #undef NAMES_0
 #undef NAMES_1
@@ -118,5 +143,6 @@ DEVICE void wgmma_from_registers(float (&d)[16][4], const uint32_t (&a)[4], uint
 #undef WGMMA_IF
 #undef WGMMA
 #undef INPUTS
+#undef REGISTER_INPUTS
 
 }  // namespace sm90

@@ -281,6 +281,11 @@ impl Engine {
         self.version
     }
 
+    /// See [`Backend::launched_kernels`].
+    pub(crate) fn launched_kernels(&self) -> Vec<String> {
+        self.backend.launched_kernels()
+    }
+
     /// See [`Backend::card`].
     pub(crate) fn card(&self) -> Option<&Card> {
         self.backend.card()

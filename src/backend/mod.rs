@@ -197,6 +197,11 @@ pub(crate) trait Backend: Send {
         Ok(runs[0].iter().enumerate().filter(|&(index, launch)| chosen(index, launch)).map(samples).collect())
     }
 
+    /// The GPU kernels that have run so far, in any order.
+    fn launched_kernels(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// The names that [`Options::variant`] accepts on this device.
     fn variants(&self) -> Vec<&'static str>;
 

@@ -1,6 +1,6 @@
 //! Checks what a device computes against what the CPU backend does, for `gcnn doctor` and `gcnn bench kernel`.
 
-use crate::backend::{Device, DeviceInfo, Engine, Kernels, Options, Precision, Step, Store};
+use crate::backend::{Device, DeviceInfo, Engine, Kernels, Optimizer, Options, Part, Precision, Step, Store};
 use crate::data::Batch;
 use crate::error::Result;
 use crate::random::derive;
@@ -121,17 +121,25 @@ impl Outcome {
         Ok(Outcome { logprobs: Vec::new(), tensors: gradients.into_values().map(|array| array.values).collect() })
     }
 
-    /// How two steps change each parameter, and the scores after them.
-    pub(crate) fn updates(engine: &mut Engine, batch: &Batch) -> Result<Outcome> {
+    /// How a step on each of `batches` changes each parameter, and the scores after them. The last step has two passes.
+    pub(crate) fn updates(engine: &mut Engine, [first, last]: [&Batch; 2], optimizer: Optimizer) -> Result<Outcome> {
         let names: Vec<String> = engine.network().parameters().into_iter().map(|(name, _)| name).collect();
         let mut tensors = names.iter().map(|name| Ok(engine.parameter(name)?.values)).collect::<Result<Vec<_>>>()?;
-        for _ in 0..2 {
-            engine.step(batch, &Step { lr: 0.2, weight_decay: 1e-3, ..Step::default() })?;
+        let step = match optimizer {
+            Optimizer::Nesterov => Step { lr: 0.2, weight_decay: 1e-3, ..Step::default() },
+            // AdamW takes a whole step along a gradient that is only rounding, unless that is far below its epsilon.
+            Optimizer::AdamW | Optimizer::Muon => Step { optimizer, lr: 0.01, clip: 1e-7, ..Step::default() },
+        };
+        engine.step(first, &step)?;
+        for is_first in [true, false] {
+            let part = Part { targets: 2 * last.target_count(), is_first, is_last: !is_first };
+            engine.submit(last, &mut [], &step, part)?;
         }
+        engine.collect()?;
         for (name, before) in names.iter().zip(&mut tensors) {
             before.iter_mut().zip(engine.parameter(name)?.values).for_each(|(value, after)| *value = after - *value);
         }
-        Ok(Outcome { logprobs: engine.score(batch)?, tensors })
+        Ok(Outcome { logprobs: engine.score(last)?, tensors })
     }
 
     /// The worst of each log-probability's absolute error and each piece of a tensor's relative error. It is infinite
@@ -139,9 +147,13 @@ impl Outcome {
     pub fn error(&self, expected: &Outcome) -> f64 {
         let scores = self.logprobs.iter().zip(&expected.logprobs).map(|(a, b)| f64::from((a - b).abs()));
         let tensors = self.tensors.iter().zip(&expected.tensors).flat_map(|(a, b)| piece_errors(a, b));
-        let missing = (self.logprobs.len() != expected.logprobs.len()).then_some(f64::INFINITY);
+        let missing = (self.lengths() != expected.lengths()).then_some(f64::INFINITY);
         let errors = scores.chain(tensors).chain(missing);
         errors.fold(0.0, |worst, error| if error.is_nan() { f64::INFINITY } else { worst.max(error) })
+    }
+
+    fn lengths(&self) -> Vec<usize> {
+        self.tensors.iter().chain([&self.logprobs]).map(Vec::len).collect()
     }
 }
 
@@ -198,5 +210,6 @@ mod tests {
         assert_eq!(error(|outcome| outcome.logprobs[0] = f32::NAN), f64::INFINITY);
         assert_eq!(error(|outcome| outcome.tensors[0][4] = f32::NAN), f64::INFINITY);
         assert_eq!(error(|outcome| outcome.logprobs.truncate(999)), f64::INFINITY);
+        assert_eq!(error(|outcome| outcome.tensors[1].truncate(999)), f64::INFINITY);
     }
 }

@@ -39,8 +39,11 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let mut print = |line: String| if output.json { Ok(()) } else { output.line(line).and_then(|()| output.flush()) };
     print(describe_survey(&survey))?;
 
-    let mut checks = Vec::new();
+    let mut checks: Vec<Check> = Vec::new();
     for device in survey.chosen(options.device) {
+        if checks.last().is_some_and(|check| check.is_fatal) {
+            break;
+        }
         options.device = device;
         examine(&options, |check| {
             print(describe_check(&check))?;
@@ -78,7 +81,7 @@ fn describe_survey(survey: &Survey) -> String {
 fn describe_check(check: &Check) -> String {
     let Check { name, device, error, tolerance, ok, failure, .. } = check;
     let result = failure.clone().unwrap_or_else(|| format!("error {error:.1e} of {tolerance:.0e} allowed"));
-    format!("{:8}{device:8}{name:40}{result}", if *ok { "ok" } else { "FAILED" })
+    format!("{:8}{device:8}{name:44}{result}", if *ok { "ok" } else { "FAILED" })
 }
 
 /// Says what to do about each finding.
@@ -95,7 +98,7 @@ fn advise(survey: &Survey, checks: &[Check]) -> Vec<String> {
         );
     } else if survey.no_gpu.is_some() {
         advice.push(
-            "gcnn will run on the CPU. A GPU needs compute capability 8.0 or later and a driver as new as the \
+            "gcnn will run on the CPU. A GPU needs compute capability 7.5 or later and a driver as new as the \
                  toolkit of this build. Check that `nvidia-smi` lists it and that CUDA_VISIBLE_DEVICES does not hide \
                  it; a container needs `--gpus all`."
                 .to_owned(),
@@ -110,6 +113,9 @@ fn advise(survey: &Survey, checks: &[Check]) -> Vec<String> {
         };
         let count = failed.len();
         advice.push(format!("{count} of the checks failed on {device}. {remedy}, and report this output as a bug."));
+    }
+    if checks.iter().any(|check| check.is_fatal) {
+        advice.push("The last check left CUDA unusable in this process, so the rest were not run.".to_owned());
     }
     advice
 }
@@ -131,6 +137,8 @@ mod tests {
             tolerance: 0.0,
             ok,
             failure: None,
+            launched: Vec::new(),
+            is_fatal: false,
             is_portable,
         };
         let advice = |survey: &Survey, checks: &[Check]| advise(survey, checks).join("\n");

@@ -26,6 +26,12 @@ pub struct Check {
     /// Why it did not run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
+    /// The GPU kernels that it launched.
+    #[serde(skip)]
+    pub launched: Vec<String>,
+    /// Whether it faulted, after which this process can use no GPU.
+    #[serde(skip)]
+    pub is_fatal: bool,
     /// Whether it is among a GPU's portable kernels.
     #[serde(skip)]
     pub is_portable: bool,
@@ -65,7 +71,8 @@ impl Survey {
     }
 }
 
-/// Checks each variant on `options.device`, the portable ones first, and hands over each result as it comes.
+/// Checks each variant on `options.device`, the portable ones first, and hands over each result as it comes. It stops
+/// at one that is fatal.
 pub fn examine(options: &Options, mut report: impl FnMut(Check) -> Result<()>) -> Result<()> {
     let is_cpu = options.device == Device::Cpu;
     let mut seen = Vec::new();
@@ -88,7 +95,13 @@ pub fn examine(options: &Options, mut report: impl FnMut(Check) -> Result<()>) -
         }
         for (variant, probes) in runs {
             let options = Options { variant: variant.map(str::to_owned), ..family.clone() };
-            probes.iter().filter_map(|&probe| check(probe, &options, engine.device())).try_for_each(&mut report)?;
+            for check in probes.iter().filter_map(|&probe| check(probe, &options, engine.device())) {
+                let is_fatal = check.is_fatal;
+                report(check)?;
+                if is_fatal {
+                    return Ok(());
+                }
+            }
         }
     }
     Ok(())
@@ -99,13 +112,16 @@ fn check(probe: Probe, options: &Options, info: &DeviceInfo) -> Option<Check> {
     let engine = probe.engine(options);
     // On a CPU, the variant decides what precision `auto` is.
     let tolerance = tolerance(engine.as_ref().map_or(info, Engine::device));
+    let mut launched = Vec::new();
     let compare = || {
         let mut engine = engine?;
         if !probe.applies(&mut engine)? {
             return Ok(None);
         }
         let expected = probe.run(&mut probe.engine(&reference_options(info, options.threads))?)?;
-        Ok::<_, Error>(Some(probe.run(&mut engine)?.error(&expected)))
+        let error = probe.run(&mut engine)?.error(&expected);
+        launched = engine.launched_kernels();
+        Ok::<_, Error>(Some(error))
     };
     let result = compare().transpose()?;
     let error = *result.as_ref().unwrap_or(&f64::INFINITY);
@@ -115,6 +131,8 @@ fn check(probe: Probe, options: &Options, info: &DeviceInfo) -> Option<Check> {
         error,
         tolerance,
         ok: error <= tolerance,
+        launched,
+        is_fatal: result.is_err() && backend::probe(options).is_err(),
         failure: result.err().map(|error| error.to_string()),
         is_portable: options.kernels == Kernels::Portable && options.device != Device::Cpu,
     })

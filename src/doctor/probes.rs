@@ -3,7 +3,7 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use crate::backend::profile::fuses_blocks;
-use crate::backend::{Engine, Options};
+use crate::backend::{Engine, Optimizer, Options};
 use crate::bench::agreement::{Outcome, lively_engine, unrounded};
 use crate::data::Batch;
 use crate::error::Result;
@@ -25,24 +25,30 @@ pub(super) enum Probe {
         width: usize,
     },
     Lstm,
-    Update,
+    Update(Optimizer),
     States,
     FusedBlock {
         inner: usize,
+        /// A few tokens and many have a kernel each.
+        tokens: usize,
     },
 }
 
 impl Probe {
     /// Those that differ from one tile variant to the next.
-    pub const TILED: [Probe; 4] = [Probe::Convolution, Probe::FewTokens, Probe::Tail { width: 130 }, Probe::Lstm];
-    pub const UNTILED: [Probe; 7] = [
+    pub const TILED: [Probe; 5] =
+        [Probe::Convolution, Probe::FewTokens, Probe::Tail { width: 130 }, Probe::Lstm, Probe::Update(Optimizer::Muon)];
+    pub const UNTILED: [Probe; 10] = [
         Probe::Tail { width: 30 },
         Probe::Tail { width: 64 },
         Probe::Tail { width: 128 },
-        Probe::Update,
+        Probe::Update(Optimizer::Nesterov),
+        Probe::Update(Optimizer::AdamW),
         Probe::States,
-        Probe::FusedBlock { inner: 128 },
-        Probe::FusedBlock { inner: 256 },
+        Probe::FusedBlock { inner: 128, tokens: 20 },
+        Probe::FusedBlock { inner: 256, tokens: 20 },
+        Probe::FusedBlock { inner: 128, tokens: 2500 },
+        Probe::FusedBlock { inner: 256, tokens: 1200 },
     ];
 
     pub fn name(self) -> String {
@@ -51,9 +57,9 @@ impl Probe {
             Probe::FewTokens => "few tokens".into(),
             Probe::Tail { width } => format!("tail of width {width}"),
             Probe::Lstm => "lstm".into(),
-            Probe::Update => "update".into(),
+            Probe::Update(optimizer) => format!("{optimizer} update"),
             Probe::States => "carried states".into(),
-            Probe::FusedBlock { inner } => format!("fused block of {inner}"),
+            Probe::FusedBlock { inner, tokens } => format!("fused block {tokens} × {inner}"),
         }
     }
 
@@ -73,7 +79,8 @@ impl Probe {
     pub fn run(self, engine: &mut Engine) -> Result<Outcome> {
         let batch = self.batch();
         match self {
-            Probe::Update => Outcome::updates(engine, &batch),
+            // The second batch leaves out most words, whose rows must catch up.
+            Probe::Update(optimizer) => Outcome::updates(engine, [&batch, &self::batch(&[2])], optimizer),
             Probe::States => continued(engine),
             Probe::FusedBlock { .. } => Outcome::scores(engine, &batch),
             Probe::Convolution | Probe::FewTokens | Probe::Tail { .. } | Probe::Lstm => {
@@ -86,9 +93,8 @@ impl Probe {
         match self {
             Probe::FewTokens => batch(&[19]),
             Probe::Lstm => batch(&[5, 1, 6, 3, 6, 2]),
-            Probe::Convolution | Probe::Tail { .. } | Probe::Update | Probe::States | Probe::FusedBlock { .. } => {
-                batch(&[131, 1, 20])
-            }
+            Probe::FusedBlock { tokens, .. } => batch(&[tokens - 8, 1, 7]),
+            Probe::Convolution | Probe::Tail { .. } | Probe::Update(_) | Probe::States => batch(&[131, 1, 20]),
         }
     }
 
@@ -96,11 +102,15 @@ impl Probe {
         let mut tape = Tape::new(VOCAB_SIZE)?;
         let words = tape.embed("embedding", 40)?;
         let x = match self {
-            Probe::Convolution | Probe::Update => {
+            Probe::Convolution => {
                 let x = block(&mut tape, "first", words, &[(140, 3), (40, 2)], Gate::Glu)?;
                 let x = block(&mut tape, "second", x, &[(40, 1)], Gate::Tanh)?;
                 // Neither a convolution's nor another step's epilogue can take this sum on.
                 let x = tape.residual(words, x, FRAC_1_SQRT_2)?;
+                return tape.softmax("output", x);
+            }
+            Probe::Update(_) => {
+                let x = block(&mut tape, "block", words, &[(40, 2)], Gate::Glu)?;
                 return tape.softmax("output", x);
             }
             Probe::FewTokens => block(&mut tape, "block", words, &[(200, 1), (40, 10)], Gate::Gtu)?,
@@ -110,7 +120,7 @@ impl Probe {
                 let x = block(&mut tape, "block", words, &[(40, 4)], Gate::Glu)?;
                 tape.lstm("lstm", x, 36)?
             }
-            Probe::FusedBlock { inner } => {
+            Probe::FusedBlock { inner, .. } => {
                 block(&mut tape, "block", words, &[(inner, 1), (inner, 3), (40, 1)], Gate::Glu)?
             }
         };

@@ -132,6 +132,6 @@ impl Launch {
     }
 }
 
-fn parse(name: &str, value: &str) -> Result<usize> {
+pub(super) fn parse(name: &str, value: &str) -> Result<usize> {
     value.parse().map_err(|_| Error::Invalid(format!("the environment's {name} is {value:?}, not a whole number")))
 }

@@ -30,6 +30,10 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 /// How long a rank has to end by itself once another is lost.
 const GRACE: Duration = Duration::from_secs(20);
+/// NCCL can hang while every rank lives, so a wait for it ends the job after this many seconds, or the variable's.
+const COLLECTIVE_SECONDS: u32 = 600;
+const COLLECTIVE_VARIABLE: &str = "GCNN_COLLECTIVE_TIMEOUT";
+const RESUME: &str = "the run can be resumed from its last checkpoint";
 
 /// Ends the process, given the reason.
 pub(crate) type GiveUp = fn(&str) -> !;
@@ -63,6 +67,20 @@ pub(crate) struct Team {
     loss: Arc<OnceLock<Loss>>,
     has_ended: AtomicBool,
     children: Mutex<Children>,
+    /// When the present wait for a collective began, and how long it may take.
+    wait: Mutex<Option<(Instant, Duration)>>,
+}
+
+/// A wait for collectives is limited for as long as this lives.
+pub(crate) struct WaitLimit {
+    team: Arc<Team>,
+    outer: Option<(Instant, Duration)>,
+}
+
+impl Drop for WaitLimit {
+    fn drop(&mut self) {
+        *lock(&self.team.wait) = self.outer;
+    }
 }
 
 /// The ranks that this process started. They do not outlive it.
@@ -92,7 +110,15 @@ impl Team {
             Link { stream: Mutex::new(stream), inbox: Mutex::new(inbox) }
         };
         let links = connections.into_iter().enumerate().map(link).collect();
-        Arc::new(Team { rank, size, links, loss, has_ended: AtomicBool::new(false), children: Mutex::new(children) })
+        Arc::new(Team {
+            rank,
+            size,
+            links,
+            loss,
+            has_ended: AtomicBool::new(false),
+            children: Mutex::new(children),
+            wait: Mutex::new(None),
+        })
     }
 
     /// Rank 0 is the one that writes files and reports progress.
@@ -128,7 +154,17 @@ impl Team {
         Ok(self.exchange(own.to_bits())?.into_iter().map(f64::from_bits).sum())
     }
 
-    /// Fails once another rank has.
+    /// Covers calls that may wait for a collective. If they take too long, the job ends as if a rank had been lost.
+    pub fn limit_wait(self: &Arc<Self>) -> Result<WaitLimit> {
+        let seconds = match std::env::var(COLLECTIVE_VARIABLE) {
+            Ok(text) => launch::parse(COLLECTIVE_VARIABLE, &text)? as u64,
+            Err(_) => COLLECTIVE_SECONDS.into(),
+        };
+        let outer = lock(&self.wait).replace((Instant::now(), Duration::from_secs(seconds)));
+        Ok(WaitLimit { team: self.clone(), outer })
+    }
+
+    /// Fails once another rank has, or a collective has hung.
     pub fn check(&self) -> Result<()> {
         self.loss.get().map_or(Ok(()), |loss| Err(Error::Device(loss.reason.clone())))
     }
@@ -172,6 +208,11 @@ impl Team {
         thread::spawn(move || {
             let mut lost_at = None;
             while !team.has_ended.load(Relaxed) {
+                if let Some((_, limit)) = lock(&team.wait).filter(|(start, limit)| start.elapsed() > *limit) {
+                    let (rank, seconds) = (team.rank, limit.as_secs());
+                    let reason = format!("rank {rank} has waited {seconds} seconds for NCCL; {RESUME}");
+                    team.loss.get_or_init(|| Loss { reason, explained: true });
+                }
                 if let Some((loss, give_up)) = team.loss.get().zip(give_up)
                     && lost_at.get_or_insert_with(Instant::now).elapsed() > GRACE
                 {
@@ -215,7 +256,7 @@ fn listen(peer: usize, mut reader: BufReader<TcpStream>, inbox: &Sender<Value>) 
             Err(_) => break "has ended unexpectedly".to_owned(),
         }
     };
-    Loss { reason: format!("rank {peer} {how}; the run can be resumed from its last checkpoint"), explained: false }
+    Loss { reason: format!("rank {peer} {how}; {RESUME}"), explained: false }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -46,7 +46,13 @@ fn bottleneck(inner: usize, taps: usize, width: usize) -> [(usize, usize); 3] {
 
 fn fused_and_not(platform: &Platform) -> Vec<Setup> {
     let both = |setup: &Setup| [true, false].map(|fused| setup.with(|options| options.fuse_blocks = Some(fused)));
-    platform.usual().iter().flat_map(both).collect()
+    let mut setups: Vec<Setup> = platform.usual().iter().flat_map(both).collect();
+    if platform.is_hopper() {
+        // The tile for a few tokens brings the block's kernel for a few, and any other tile the one for many.
+        let forced = |tile: &str| setups[0].with(|options| options.variant = Some(tile.into()));
+        setups.splice(..1, ["sm90_32x64", "sm90_128x64"].map(forced));
+    }
+    setups
 }
 
 /// Hopper runs `blocks` of the specimen as one kernel each, when it scores and is asked to. Nothing else fuses any.

@@ -9,6 +9,7 @@ mod fixtures;
 mod formats;
 mod lstm;
 mod oracle;
+mod ranges;
 mod softmax;
 mod states;
 mod support;
@@ -54,6 +55,7 @@ pub fn trials(family: &str, device: Device, platform: Result<Platform, String>) 
         ("fixtures", fixtures::cases()),
         ("formats", formats::cases(device)),
         ("lstm", lstm::cases()),
+        ("ranges", ranges::cases()),
         ("softmax", softmax::cases()),
         ("states", states::cases()),
         ("tapes", tapes::cases()),

@@ -1,12 +1,12 @@
 //! Training steps: clipping, each optimiser's rule, decay, and the weights that the next pass sees.
 
 use gcnn::Optimizer::{AdamW, Muon, Nesterov};
-use gcnn::{Gate, Step};
+use gcnn::{Device, Gate, Precision, Step};
 
 use super::oracle::{Optimizer, is_hidden_matrix};
 use super::support::compare::{assert_relative, assert_tensors};
 use super::support::{
-    Design, Platform, Random, Sequence, Specimen, Tensors, batch, change, parameter_bits, read_gradients,
+    Design, Platform, Random, Sequence, Setup, Specimen, Tensors, batch, change, parameter_bits, read_gradients,
     read_parameters, step_with_dropout,
 };
 use super::{Case, cases};
@@ -29,6 +29,8 @@ pub(super) fn cases() -> Vec<Case> {
         adamw,
         muon,
         muon_on_an_lstm_and_a_tied_embedding,
+        muon_on_stacks_of_several_tiles,
+        rows_that_are_not_looked_up_for_long_keep_moving,
         another_optimizer_starts_afresh,
     ]
 }
@@ -195,6 +197,61 @@ fn muon_on_an_lstm_and_a_tied_embedding(platform: &Platform) {
     let steps = adaptive_steps(Muon, &[0.01, 0.02]);
     for design in [Design::recurrent(), Design::tied(70, 20)] {
         check_steps(platform, &design, &batches(&design, steps.len(), &[8; 16]), &steps);
+    }
+}
+
+/// Two layers have one shape, whose shorter side takes three tiles. The oracle would be slow, so the CPU stands in.
+fn muon_on_stacks_of_several_tiles(platform: &Platform) {
+    let mut design = Design::new(600, &[]);
+    design.weight_norm = false;
+    let x = design.embed(260);
+    let x = design.block(x, &[(260, 1)], Gate::Tanh);
+    design.block(x, &[(260, 1)], Gate::Tanh);
+    let specimen = Specimen::new(design);
+    let batch = batch(&specimen.sequences(&[600]));
+    let step = adaptive_steps(Muon, &[0.01])[0];
+    let changes = |setup: &Setup| -> Tensors {
+        let mut engine = specimen.engine(setup);
+        engine.step(&batch, &step).unwrap();
+        change(&specimen.parameters, &read_parameters(&mut engine))
+            .into_iter()
+            .filter(|(name, _)| is_hidden_matrix(name))
+            .collect()
+    };
+    let expected = changes(&platform.automatic.with(|options| {
+        options.device = Device::Cpu;
+        options.precision = Precision::F32;
+    }));
+    let has_stacks = |setup: &&Setup| {
+        ["sm80_128x128", "sm90_128x256", "sm90_128x64"].contains(&setup.0.variant.as_deref().unwrap_or_default())
+    };
+    for setup in platform.variants.iter().filter(has_stacks).chain(platform.usual().get(1..).unwrap_or_default()) {
+        assert_tensors(&setup.to_string(), &changes(setup), &expected, setup.tolerance().direction);
+    }
+}
+
+/// A GPU puts off their steps until they are needed. Whenever that is, it must come to the same bits.
+fn rows_that_are_not_looked_up_for_long_keep_moving(platform: &Platform) {
+    let mut design = Design::new(100, &[]);
+    let x = design.embed(200);
+    design.linear(x, 8);
+    let specimen = Specimen::new(design);
+    let mut random = Random::new(7);
+    let ids = |index: usize| if index.is_multiple_of(18) { 0..100 } else { 0..10 + 10 * (index % 3) };
+    let batches: Vec<_> = (0..21).map(|index| batch(&random.sequences(&[30], ids(index)))).collect();
+    let rates: Vec<f32> = (0..batches.len()).map(|index| 0.002 * (1 + index % 4) as f32).collect();
+    for optimizer in [Nesterov, AdamW] {
+        let [mut watched, mut left_alone] = [(); 2].map(|()| specimen.engine(&platform.automatic));
+        let mut expected = specimen.parameters.clone();
+        let mut oracle = Optimizer::default();
+        for (batch, step) in batches.iter().zip(adaptive_steps(optimizer, &rates)) {
+            oracle.update(&mut expected, &read_gradients(&mut watched, batch, &step), &step);
+            assert_eq!(watched.step(batch, &step).unwrap(), left_alone.step(batch, &step).unwrap());
+        }
+        assert!(parameter_bits(&mut watched) == parameter_bits(&mut left_alone), "{optimizer}");
+        let [actual, expected] =
+            [&read_parameters(&mut left_alone), &expected].map(|end| change(&specimen.parameters, end));
+        assert_tensors(&format!("{optimizer}"), &actual, &expected, CHANGE_TOLERANCE);
     }
 }
 

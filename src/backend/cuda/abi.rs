@@ -47,6 +47,7 @@ shared_structs! {
         dropout_threshold: u32,
         dropout_scale: f32,
         loss_scale: f32,
+        gradient_scale: f32,
         lr: f32,
         momentum: f32,
         clip: f32,
@@ -55,6 +56,7 @@ shared_structs! {
         betas: [f32; 2],
         log_betas: [f32; 2],
         epsilon: f32,
+        uses_adamw: i32,
     }
     #[derive(Pod, Zeroable)]
     Cluster { rows: Span, parts: i32 }
@@ -66,6 +68,7 @@ shared_structs! {
         a: Matrix,
         b: Matrix,
         tokens: Address,
+        settings: Address,
         bias: Address,
         columns: i32,
         taps: i32,
@@ -73,6 +76,8 @@ shared_structs! {
         splits: i32,
         partials: Address,
         tickets: Address,
+        part_scales: Address,
+        part_columns: i32,
     }
     Gate { paired: i32, tanh_value: i32, relu_value: i32, sigmoid_gate: i32 }
     RowKeys { keys: Address, settings: Address, site: i32 }
@@ -105,6 +110,7 @@ shared_structs! {
         exponentials: Matrix,
         logits: Address,
     }
+    IterateArgs { side: i32, scale: f32, addend_scale: f32, addend: Matrix, result: Matrix }
     LstmForwardArgs {
         step: Address,
         preactivations: Matrix,
@@ -145,7 +151,7 @@ shared_structs! {
         first_slot: i32,
     }
     MergeArgs { clusters: [ClusterScores; 1 + tape::MAX_TAILS], cluster_count: i32, slots: Address, logprobs: Address }
-    LogitGradientArgs { scores: ClusterScores, settings: Address, part_columns: i32, exponentials: Matrix }
+    LogitGradientArgs { scores: ClusterScores, settings: Address, part_columns: i32, exponentials: Matrix, part_scales: Address }
     NarrowTailArgs {
         scores: ClusterScores,
         settings: Address,
@@ -159,16 +165,9 @@ shared_structs! {
     #[derive(Pod, Zeroable)]
     Report { loss: f64, grad_norm: f32, clip_scale: f32, applied: i32, unused: i32 }
     LossArgs { tokens: Address, settings: Address, logprobs: Address, report: Address }
-    EmbeddingGradientArgs {
-        words: Address,
-        sorted_rows: Address,
-        word_starts: Address,
-        inputs: Address,
-        gradient: Matrix,
-        table_gradient: Address,
-        touched: Address,
-        words_per_slab: i32,
-    }
+    BatchWords { distinct: Address, sorted_rows: Address, word_starts: Address, inputs: Address, words_per_slab: i32 }
+    EmbeddingGradientArgs { words: BatchWords, gradient: Matrix, table_gradient: Address, touched: Address }
+    RangeArgs { source: Address, target: Address, count: i32 }
     CarryArgs {
         segments: Address,
         states: Address,
@@ -192,16 +191,29 @@ shared_structs! {
         touched: Address,
         statistics: Address,
         updates: Address,
+        missed: Address,
+        history: Address,
+        history_length: i32,
         settings: Address,
         report: Address,
     }
-    MuonArgs {
-        direction: Address,
+    #[derive(Pod, Zeroable)]
+    MuonMatrix {
+        direction: i64,
+        iterate: i64,
         rows: i32,
         row_length: i32,
-        iterate: Matrix,
-        statistics: Address,
+        iterate_rows: i32,
+        iterate_columns: i32,
+        first_slab: i32,
         slab_count: i32,
+    }
+    MuonArgs {
+        matrices: Address,
+        matrix_count: i32,
+        directions: Address,
+        iterates: Address,
+        statistics: Address,
         smallest_norm: f32,
     }
 }

@@ -2,12 +2,21 @@
 
 use super::abi::padded;
 use super::target::Target;
+use super::tiles::MainLoop;
 use crate::tape::program::{Buffer, Emit, FusedOp, Goal, Program};
 use crate::tape::{Gate, Network, WeightsId};
 
-/// These two are as `kernels/bottleneck.cu` has them.
+/// Those that the kernels are compiled for.
 const INNER_WIDTHS: [usize; 2] = [128, 256];
-pub const TILE_ROWS: usize = 128;
+
+/// The two kernels that run a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fusion {
+    /// `bottleneck.cu`, for many tokens: an SM takes each tile of rows.
+    Tiles,
+    /// `bottleneck_cluster.cu`, for a few: a cluster does.
+    Clusters,
+}
 
 /// A convolution whose gate has two halves, which is the only kind that the kernel takes.
 #[derive(Clone, Copy, Debug)]
@@ -28,31 +37,55 @@ pub struct Block {
 
 /// The blocks of one network that one target can fuse.
 pub struct Blocks {
-    fusable: Vec<Block>,
+    pub fusable: Vec<Block>,
     /// The most taps that any layer has.
     taps: usize,
-    sm_count: usize,
+    /// The blocks of the largest cluster that any needs.
+    largest_cluster: usize,
 }
 
-/// Tiles overlap by the rows that only feed the middle layer's `taps`.
-pub fn tile_count(rows: usize, taps: usize) -> usize {
-    rows.div_ceil(TILE_ROWS + 1 - taps)
+impl Fusion {
+    pub fn tile_rows(self) -> usize {
+        match self {
+            Fusion::Tiles => 128,
+            Fusion::Clusters => 64,
+        }
+    }
+
+    /// Tiles overlap by the rows that only feed the middle layer's `taps`.
+    pub fn tile_count(self, rows: usize, taps: usize) -> usize {
+        rows.div_ceil(self.tile_rows() + 1 - taps)
+    }
+}
+
+impl Block {
+    /// Each block of a cluster computes 32 of the inner channels.
+    pub fn cluster_blocks(&self, network: &Network) -> usize {
+        padded(network.weights[self.layers[0].weights].width) / 32
+    }
 }
 
 impl Blocks {
     pub fn new(network: &Network, target: &Target) -> Blocks {
         let fusable = if target.hopper { find_blocks(network) } else { Vec::new() };
         let taps = network.weights.iter().map(|weights| weights.taps).max().unwrap_or(1);
-        Blocks { fusable, taps, sm_count: target.sm_count }
+        let largest_cluster = fusable.iter().map(|block| block.cluster_blocks(network)).max().unwrap_or(1);
+        Blocks { fusable, taps, largest_cluster }
     }
 
-    /// The blocks to fuse when scoring this many tokens without states: all or none. `chosen` overrides the formula.
-    pub fn to_fuse(&self, tokens: usize, chosen: Option<bool>) -> &[Block] {
+    /// How to fuse all blocks when scoring this many tokens without states. `chosen` overrides whether to.
+    pub fn fusion(&self, target: &Target, tokens: usize, chosen: Option<bool>) -> Option<Fusion> {
+        let clusters = target.resident_clusters(self.largest_cluster);
+        let fits_one_wave = Fusion::Clusters.tile_count(tokens, self.taps) <= clusters;
+        let forced = target.forced_tile.map(|tile| tile.main_loop == MainLoop::FewTokens && clusters > 0);
+        let fusion = if forced.unwrap_or(fits_one_wave) { Fusion::Clusters } else { Fusion::Tiles };
+
         // Fusing keeps two activations out of memory, but a tile of rows is then one SM's work, with all the weights to
         // read. Separate layers have many more tiles, so they win where these would leave SMs idle.
-        let tiles = tile_count(tokens, self.taps);
-        let fills_its_waves = 3 * tiles >= 2 * tiles.next_multiple_of(self.sm_count);
-        if chosen.unwrap_or(fills_its_waves) { &self.fusable } else { &[] }
+        let tiles = Fusion::Tiles.tile_count(tokens, self.taps);
+        let fills_its_waves = 3 * tiles >= 2 * tiles.next_multiple_of(target.sm_count);
+        let pays = if fusion == Fusion::Clusters { fits_one_wave } else { fills_its_waves };
+        (!self.fusable.is_empty() && chosen.unwrap_or(pays)).then_some(fusion)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Estimates how long a product takes on each tile. It is a function of shapes alone, never of timing, so the same
 //! batch always gives the same bits.
 
-use super::tiles::{Form, MainLoop, ProductKind, TICKETS, Tile};
+use super::tiles::{Form, MAX_CLUSTER_BLOCKS, MainLoop, ProductKind, TICKETS, Tile};
 
 // These describe an H100's SM, from NVIDIA's published rates and published GEMM timings. Other cards have similar
 // ratios.
@@ -17,12 +17,13 @@ const CLUSTER_PARTIAL_CYCLES: f64 = 100.0;
 const RESTART_CYCLES: f64 = 3000.0;
 /// What a fork and a join cost: neither can be a dependent launch.
 const FORK_CYCLES: f64 = 6000.0;
+/// A launch that is shorter than this is mostly the wait for its start and its end.
+const BRIEF_CYCLES: f64 = 4.0 * FORK_CYCLES;
 
 /// An epilogue's unit of work: 16 rows of 32 columns.
 const FRAGMENT_VALUES: f64 = 512.0;
 /// One warp adds all the partial sums, so more would only lengthen that.
 const MAX_SPLITS: usize = 16;
-const MAX_CLUSTER_BLOCKS: usize = 8;
 const MAX_WARPS_PER_BLOCK: usize = 8;
 
 /// A product's padded size. The reduction is `reductions` runs of `depth`, and the result `results` of `columns`:
@@ -89,6 +90,7 @@ impl Problem {
             (ProductKind::LstmForward, false) => (250.0, 5.0),
             (ProductKind::LstmForward, true) => (300.0, 8.0),
             (ProductKind::LstmBackward, _) => (1200.0, 30.0),
+            (ProductKind::MuonSymmetric | ProductKind::MuonApply, _) => (100.0, 5.0),
         };
         f64::max(instructions / INSTRUCTIONS_PER_CYCLE / FRAGMENT_VALUES, bytes / L2_BYTES_PER_CYCLE)
     }
@@ -113,7 +115,9 @@ impl Problem {
         let epilogue = area * self.epilogue_cycles_per_value() + leaving;
         let job = match tile.main_loop {
             MainLoop::Portable | MainLoop::PingPong | MainLoop::FewTokens => main_loop.max(epilogue),
-            MainLoop::Cooperative | MainLoop::Multicast => mean_width * (main_loop + epilogue),
+            MainLoop::PortableLarge | MainLoop::Cooperative | MainLoop::Multicast => {
+                mean_width * (main_loop + epilogue)
+            }
         };
         // Only the kernel for a few tokens has its first weights on the way before it starts.
         let start = if tile.main_loop == MainLoop::FewTokens { 0.0 } else { LATENCY_CYCLES };
@@ -134,6 +138,10 @@ impl Estimate {
         let waves = self.blocks.div_ceil(sm_count).max(1);
         // Every tile is joined once, so a split that still takes several waves pays for several joins.
         (waves - 1) as f64 * self.job + self.lone_job + self.join * waves.div_ceil(self.splits) as f64
+    }
+
+    pub fn is_brief(&self, sm_count: usize) -> bool {
+        self.cycles(sm_count) < BRIEF_CYCLES
     }
 
     /// Whether `second` ends sooner if it starts on the SMs that this one's last wave leaves idle. It must then give

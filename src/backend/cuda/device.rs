@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::driver::{self, Stream};
-use super::target::Target;
+use super::kernels::Kernels as Modules;
+use super::target::{Abilities, Target};
+use super::tiles::{LARGE_TILE_SHARED_BYTES, MAX_CLUSTER_BLOCKS};
 use crate::backend::tuning::Card;
 use crate::backend::{DeviceInfo, Kernels, Options, Precision};
 use crate::error::{Error, Result};
@@ -30,6 +32,27 @@ fn probe() -> Result<(i32, usize)> {
         return Err(Error::Device(format!("this build has no CUDA kernels: {advice}")));
     }
     Ok(found)
+}
+
+/// Which of the `built` architectures a card would run, by compute capabilities written as 10 · major + minor. The
+/// driver takes the latest, and compiles its PTX if the card is of a later major version.
+fn architecture_for(built: &str, capability: i32) -> Option<i32> {
+    let runs = |name: &str| match name.strip_suffix('a') {
+        Some(only) => only.parse().ok().filter(|&only| only == capability),
+        None => name.parse().ok().filter(|&oldest| oldest <= capability),
+    };
+    built.split(", ").filter_map(|name| runs(name.strip_prefix("sm_")?)).max()
+}
+
+/// How many of Hopper's clusters of each size run at once, if a block takes a whole SM.
+fn resident_clusters(stream: &Arc<Stream>) -> Result<[usize; MAX_CLUSTER_BLOCKS + 1]> {
+    let mut modules = Modules::new(stream.clone());
+    let function = modules.function("bottleneck_cluster", "bottleneck_cluster_256".into())?;
+    let mut clusters = [0; _];
+    for (size, count) in clusters.iter_mut().enumerate().skip(2) {
+        *count = stream.resident_clusters(function, size)?;
+    }
+    Ok(clusters)
 }
 
 pub(crate) fn device_count() -> Result<usize> {
@@ -64,12 +87,14 @@ impl Gpu {
         let stream = Stream::open(index)?;
         let name = stream.context.device_name()?;
         let (major, minor) = stream.context.capability()?;
-        if major < 8 {
-            return refuse(format!("{name} is sm_{major}{minor}, and the kernels need sm_80 or later"));
-        }
+        let Some(architecture) = architecture_for(ARCHITECTURES, 10 * major + minor) else {
+            let advice =
+                if (major, minor) < (7, 5) { "gcnn needs sm_75 or later" } else { "build it without GCNN_CUDA_ARCH" };
+            return refuse(format!("{name} is sm_{major}{minor}, and this build is for {ARCHITECTURES}: {advice}"));
+        };
         // Machine code needs a driver of nvcc's major version. Later cards compile PTX, which needs its minor one too.
         let built_with: i32 = env!("GCNN_NVCC_VERSION").parse().unwrap_or(0);
-        let needed = if major > 9 { built_with } else { built_with / 1000 * 1000 };
+        let needed = if major > architecture / 10 { built_with } else { built_with / 1000 * 1000 };
         let supported = driver::version_text(version);
         if version < needed {
             let built_with = driver::version_text(built_with);
@@ -80,7 +105,8 @@ impl Gpu {
             ));
         }
 
-        let hopper = (major, minor) == (9, 0) && options.kernels == Kernels::Auto;
+        let is_free = options.kernels == Kernels::Auto;
+        let hopper = architecture == 90 && is_free;
         let kernels = if hopper { "hopper" } else { "portable" };
         let card = Card {
             name: name.clone(),
@@ -89,7 +115,13 @@ impl Gpu {
             kernels: kernels.into(),
             memory_bytes: stream.context.memory_bytes()?,
         };
-        let target = Target::new(&card, version >= DEPENDENT_LAUNCH_IN_GRAPHS, options)?;
+        let abilities = Abilities {
+            // Older code has no wait for the kernel in front.
+            dependent_launch: architecture >= 90 && is_free && version >= DEPENDENT_LAUNCH_IN_GRAPHS,
+            large_tile: ![75, 90].contains(&architecture) && stream.context.shared_bytes()? >= LARGE_TILE_SHARED_BYTES,
+            resident_clusters: if hopper { resident_clusters(&stream)? } else { [0; _] },
+        };
+        let target = Target::new(&card, abilities, options)?;
         let info = DeviceInfo {
             device: format!("cuda:{index}"),
             name,
@@ -101,5 +133,20 @@ impl Gpu {
             tuning: None,
         };
         Ok(Gpu { stream, card, target, info })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_runs_the_latest_code_that_it_can() {
+        let all = "sm_75, sm_80, sm_90a, sm_100, sm_120";
+        let chosen = [70, 75, 80, 89, 90, 103, 110, 121].map(|card| architecture_for(all, card).unwrap_or(0));
+        assert_eq!(chosen, [0, 75, 80, 80, 90, 100, 100, 120]);
+        assert_eq!(architecture_for("sm_75, sm_80, sm_90a", 120), Some(80));
+        assert_eq!(architecture_for("sm_75", 90), Some(75));
+        assert_eq!(architecture_for("sm_90a", 100), None);
     }
 }

@@ -6,12 +6,11 @@ use std::collections::hash_map::Entry;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUtensorMap;
-
 use super::abi::*;
-use super::driver::{Boxes, Function, Grid, Module, Stream, tensor_map};
+use super::blocks::Fusion;
+use super::driver::{Boxes, Function, Grid, Module, Stream, TensorMap, tensor_map};
 use super::tiles::{MainLoop, ProductKind, Tile};
-use crate::backend::profile::KernelTime;
+use crate::backend::profile::{KernelTime, Pass, Work};
 use crate::error::Result;
 
 /// The driver reads a fatbin's header in place.
@@ -30,20 +29,24 @@ pub enum Epilogue {
     Logits(LogitsArgs),
     LstmForward(LstmForwardArgs),
     LstmBackward(LstmBackwardArgs),
+    MuonSymmetric(IterateArgs),
+    MuonApply(IterateArgs),
 }
 
 #[derive(Clone, Debug)]
 pub enum Kernel {
     Product(&'static Tile, Gemm, Epilogue),
     /// The matrices are the input, and the narrow, middle and widening weights.
-    Bottleneck(BottleneckArgs, [Matrix; 4]),
+    Bottleneck(Fusion, BottleneckArgs, [Matrix; 4]),
     PointwiseForward(Source, ActivateArgs),
     PointwiseBackward(Source, BackpropArgs),
     EmbeddingGradient(EmbeddingGradientArgs),
+    EmbeddingCatchUp(UpdateArgs, BatchWords),
     CarryRows(CarryArgs),
     CarryWindow(CarryArgs),
     SoftmaxMerge(Box<MergeArgs>),
     SoftmaxLoss(LossArgs),
+    /// It rewrites all of the exponentials unless the arguments have `part_scales`.
     SoftmaxGradient(LogitGradientArgs),
     /// The task is `score`, `expect` or `words`.
     NarrowTail(&'static str, NarrowTailArgs),
@@ -54,13 +57,15 @@ pub enum Kernel {
     Update(&'static str, UpdateArgs),
     /// The pass is `load` or `store`.
     Muon(&'static str, MuonArgs),
+    /// The task is `upload` or `prefetch`.
+    Transfer(&'static str, RangeArgs),
 }
 
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub kernel: Kernel,
     pub grid: Grid,
-    /// The other branches whose latest launches must end first.
+    /// The launches on other branches that must end first, by their places in the plan.
     pub waits_for: Vec<usize>,
     pub description: KernelTime,
 }
@@ -75,6 +80,8 @@ impl Epilogue {
             Epilogue::Logits(_) => ProductKind::SoftmaxLogits,
             Epilogue::LstmForward(_) => ProductKind::LstmForward,
             Epilogue::LstmBackward(_) => ProductKind::LstmBackward,
+            Epilogue::MuonSymmetric(_) => ProductKind::MuonSymmetric,
+            Epilogue::MuonApply(_) => ProductKind::MuonApply,
         }
     }
 
@@ -85,6 +92,7 @@ impl Epilogue {
             Epilogue::Activate(args) => [args.plain, args.dropped],
             Epilogue::Backprop(args) => [args.sum, args.preactivation_gradient],
             Epilogue::Logits(args) => [args.exponentials, none],
+            Epilogue::MuonSymmetric(args) | Epilogue::MuonApply(args) => [args.result, none],
             Epilogue::Wgrad(_) | Epilogue::LstmForward(_) | Epilogue::LstmBackward(_) => [none; 2],
         }
     }
@@ -92,6 +100,14 @@ impl Epilogue {
 
 fn pointer<T>(argument: &T) -> *mut c_void {
     std::ptr::from_ref(argument).cast_mut().cast()
+}
+
+impl Launch {
+    /// A launch outside any plan.
+    pub fn alone(kernel: Kernel, blocks: usize) -> Launch {
+        let description = KernelTime::new(kernel.name(), "", Pass::Update, Work::default());
+        Launch { kernel, grid: blocks.into(), waits_for: Vec::new(), description }
+    }
 }
 
 impl Kernel {
@@ -112,11 +128,18 @@ impl Kernel {
                     Epilogue::Logits(args) => ("softmax", pointer(args)),
                     Epilogue::LstmForward(args) => ("lstm", pointer(args)),
                     Epilogue::LstmBackward(args) => ("lstm", pointer(args)),
+                    Epilogue::MuonSymmetric(args) | Epilogue::MuonApply(args) => ("muon_products", pointer(args)),
                 };
-                (file, format!("{}_{}", epilogue.kind().stem(), tile.name), vec![pointer(gemm), args])
+                let (file, stem) = match epilogue.kind() {
+                    ProductKind::ConvDgrad if gemm.part_scales != 0 => ("softmax_products", "softmax_dgrad"),
+                    ProductKind::ConvWgrad if gemm.part_scales != 0 => ("softmax_products", "softmax_wgrad"),
+                    kind => (file, kind.stem()),
+                };
+                (file, format!("{stem}_{}", tile.name), vec![pointer(gemm), args])
             }
-            Kernel::Bottleneck(args, [.., widen]) => {
-                simple("bottleneck", &format!("bottleneck_{}", widen.columns), pointer(args))
+            Kernel::Bottleneck(fusion, args, [.., widen]) => {
+                let file = if *fusion == Fusion::Clusters { "bottleneck_cluster" } else { "bottleneck" };
+                simple(file, &format!("{file}_{}", widen.columns), pointer(args))
             }
             Kernel::PointwiseForward(source, args) => {
                 ("pointwise", "pointwise_forward".into(), vec![pointer(source), pointer(args)])
@@ -125,10 +148,16 @@ impl Kernel {
                 ("pointwise", "pointwise_backward".into(), vec![pointer(source), pointer(args)])
             }
             Kernel::EmbeddingGradient(args) => simple("embedding_gradient", "embedding_gradient", pointer(args)),
+            Kernel::EmbeddingCatchUp(args, words) => {
+                ("embedding_catch_up", "embedding_catch_up".into(), vec![pointer(args), pointer(words)])
+            }
             Kernel::CarryRows(args) => simple("carry", "carry_rows", pointer(args)),
             Kernel::CarryWindow(args) => simple("carry", "carry_window", pointer(args)),
             Kernel::SoftmaxMerge(args) => simple("softmax", "softmax_merge", pointer::<MergeArgs>(args)),
             Kernel::SoftmaxLoss(args) => simple("softmax", "softmax_loss", pointer(args)),
+            Kernel::SoftmaxGradient(args) if args.part_scales != 0 => {
+                simple("softmax", "softmax_scales", pointer(args))
+            }
             Kernel::SoftmaxGradient(args) => simple("softmax", "softmax_gradient", pointer(args)),
             Kernel::NarrowTail(task, args) => {
                 let width = (args.scores.hidden.columns as u32).next_power_of_two();
@@ -140,11 +169,12 @@ impl Kernel {
             Kernel::NarrowTailHidden(args) => simple("narrow_tail", "softmax_tail_hidden", pointer(args)),
             Kernel::Update(pass, args) => simple("update", &format!("update_{pass}"), pointer(args)),
             Kernel::Muon(pass, args) => simple("muon", &format!("muon_{pass}"), pointer(args)),
+            Kernel::Transfer(task, args) => simple("transfer", &format!("transfer_{task}"), pointer(args)),
         }
     }
 
     /// `GemmMaps`, `BottleneckMaps` or `NarrowTailMaps`, which are runs of tensor maps; empty for a kernel without TMA.
-    fn tensor_maps(&self) -> Result<Vec<CUtensorMap>> {
+    fn tensor_maps(&self) -> Result<Vec<TensorMap>> {
         let load = |matrix: &Matrix| tensor_map(matrix, Boxes::Load);
         match self {
             Kernel::Product(tile, gemm, epilogue) if tile.is_hopper() => {
@@ -153,12 +183,13 @@ impl Kernel {
                 let outputs = epilogue.tma_outputs().map(|matrix| tensor_map(&matrix, Boxes::Store));
                 [tensor_map(&gemm.a, a_boxes), tensor_map(&gemm.b, b_boxes)].into_iter().chain(outputs).collect()
             }
-            Kernel::Bottleneck(_, matrices) => matrices.iter().map(load).collect(),
+            Kernel::Bottleneck(_, _, matrices) => matrices.iter().map(load).collect(),
             Kernel::HopperTail(_, args) => [args.scores.hidden, args.scores.words].iter().map(load).collect(),
             Kernel::Product(..)
             | Kernel::PointwiseForward(..)
             | Kernel::PointwiseBackward(..)
             | Kernel::EmbeddingGradient(_)
+            | Kernel::EmbeddingCatchUp(..)
             | Kernel::CarryRows(_)
             | Kernel::CarryWindow(_)
             | Kernel::SoftmaxMerge(_)
@@ -167,6 +198,7 @@ impl Kernel {
             | Kernel::NarrowTail(..)
             | Kernel::NarrowTailHidden(_)
             | Kernel::Update(..)
+            | Kernel::Transfer(..)
             | Kernel::Muon(..) => Ok(Vec::new()),
         }
     }
@@ -183,7 +215,7 @@ pub struct Kernels {
 pub struct Ready<'a> {
     pub launch: &'a Launch,
     function: Function,
-    maps: Vec<CUtensorMap>,
+    maps: Vec<TensorMap>,
     arguments: Vec<*mut c_void>,
 }
 
@@ -200,7 +232,12 @@ impl Kernels {
         launches.iter().map(prepare).collect()
     }
 
-    fn function(&mut self, file: &'static str, name: String) -> Result<Function> {
+    /// The kernels that have been prepared so far.
+    pub fn names(&self) -> Vec<String> {
+        self.functions.keys().cloned().collect()
+    }
+
+    pub fn function(&mut self, file: &'static str, name: String) -> Result<Function> {
         let module = match self.modules.entry(file) {
             Entry::Occupied(loaded) => loaded.into_mut(),
             Entry::Vacant(missing) => {

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use super::blocks::{Block, Blocks};
+use super::abi::Report;
+use super::blocks::{Block, Blocks, Fusion};
 use super::tails::count_targets;
 use super::target::Target;
 use crate::backend::{Learn, Optimizer, tuning};
@@ -47,7 +48,7 @@ pub enum History {
 pub struct PlanShape {
     pub task: Task,
     pub history: History,
-    pub fuses_blocks: bool,
+    pub fusion: Option<Fusion>,
     /// Whether launches run side by side wherever they can, or nowhere. `None` leaves each place to the formula.
     pub branches: Option<bool>,
     pub rows: usize,
@@ -143,7 +144,8 @@ impl Layout {
         };
         let chosen = target.plan_choices(task.tuned_as(), batch.rows());
         let can_fuse = !has_states && !task.learns();
-        let blocks = if can_fuse { blocks.to_fuse(batch.rows(), chosen.fuse_blocks).to_vec() } else { Vec::new() };
+        let fusion = blocks.fusion(target, batch.rows(), chosen.fuse_blocks).filter(|_| can_fuse);
+        let blocks = if fusion.is_some() { blocks.fusable.clone() } else { Vec::new() };
         // A fused block masks its own taps.
         let needs_gaps = |&id: &usize| blocks.iter().all(|block| block.layers[1].weights != id);
         let reaches = (0..network.weights.len()).filter(needs_gaps).map(|id| network.weights[id].taps - 1);
@@ -178,7 +180,7 @@ impl Layout {
         let shape = PlanShape {
             task,
             history,
-            fuses_blocks: !blocks.is_empty(),
+            fusion,
             branches: chosen.branches,
             rows,
             tail_rows,
@@ -211,6 +213,16 @@ impl PlanShape {
             time_steps: self.time_steps.max(other.time_steps),
             ..self
         }
+    }
+
+    /// Whether no layer has the rows to fill a card, so that the waits between them are most of the time.
+    pub fn has_few_rows(&self) -> bool {
+        self.rows <= 256
+    }
+
+    /// The bytes that the host reads back: a `Report`, or a number for each row.
+    pub fn result_bytes(&self) -> usize {
+        if self.task.learns() { size_of::<Report>() } else { size_of::<f32>() * self.rows }
     }
 
     /// All tails' rows share one numbering. This is the number of one tail's first row.

@@ -22,6 +22,7 @@ mod preview;
 mod reducer;
 mod runner;
 mod scoring;
+mod stacks;
 mod states;
 mod tails;
 mod target;
@@ -38,7 +39,7 @@ pub(crate) use device::{ARCHITECTURES, Gpu, device_count, survey};
 use layout::{Layout, Task};
 pub(crate) use nccl::probe as probe_nccl;
 use packing::Packing;
-use parameters::Parameters;
+use parameters::{MOST_MISSED_UPDATES, Parameters};
 use plan::{Context, plan_without_device};
 pub use preview::{Preview, preview};
 use reducer::Reducer;
@@ -86,7 +87,7 @@ pub(super) fn open(gpu: Gpu, network: Arc<Network>) -> Result<Box<dyn Backend>> 
     Ok(Box::new(Cuda {
         runner: Runner::new(stream.clone())?,
         pool: StatePool::new(stream.clone(), states.bytes),
-        model: Resident { parameters: Parameters::new(stream, Packing::new(&network))?, gpu, network, states, blocks },
+        model: Resident { parameters: Parameters::new(stream, &network)?, gpu, network, states, blocks },
         in_flight: VecDeque::new(),
         finished: VecDeque::new(),
         scoring: ScoringQueue::default(),
@@ -111,13 +112,15 @@ pub(super) fn pass_bytes(gpu: &Gpu, network: &Network, batches: &[Batch], learn:
 
 impl Resident {
     fn context(&self) -> Context<'_> {
-        let Parameters { packing, addresses, .. } = &self.parameters;
+        let Parameters { packing, stacks, addresses, .. } = &self.parameters;
         Context {
             network: &self.network,
             packing,
             states: &self.states,
             target: &self.gpu.target,
+            stacks,
             addresses: *addresses,
+            mailbox: None,
             lists_candidates: false,
         }
     }
@@ -126,8 +129,13 @@ impl Resident {
 impl Cuda {
     /// Brings the parameter store up to date for `task`, and lays the batch out.
     fn prepare(&mut self, batch: &Batch, task: Task, has_states: bool) -> Result<Layout> {
+        // A plan that learns has its own words catch up.
+        if !task.learns() || self.model.parameters.lag == MOST_MISSED_UPDATES {
+            self.catch_up()?;
+        }
         let Resident { gpu, parameters, network, blocks, .. } = &mut self.model;
         gpu.stream.bind()?;
+        parameters.lag += usize::from(task.optimizer().is_some());
         if task.learns() {
             parameters.prepare_to_train(task.optimizer().unwrap_or_default())?;
         }
@@ -136,6 +144,17 @@ impl Cuda {
             self.runner.kernels.prepare(&pack)?[0].enqueue(&gpu.stream, false)?;
         }
         Ok(Layout::new(network, &gpu.target, blocks, batch, task, has_states))
+    }
+
+    /// Binds the device, and makes up for every update that the embeddings have missed.
+    fn catch_up(&mut self) -> Result<()> {
+        let Resident { gpu, parameters, .. } = &mut self.model;
+        gpu.stream.bind()?;
+        if std::mem::take(&mut parameters.lag) > 0 {
+            let catch_up = [plan::catch_up_launch(&parameters.packing, parameters.addresses)];
+            self.runner.kernels.prepare(&catch_up)?[0].enqueue(&gpu.stream, false)?;
+        }
+        Ok(())
     }
 
     /// Starts scoring or learning, and replaces `states` with those that the batch will leave.
@@ -185,17 +204,17 @@ impl Backend for Cuda {
     }
 
     fn read(&mut self, store: Store, weights: WeightsId, field: Field) -> Result<Vec<f32>> {
-        self.model.gpu.stream.bind()?;
+        self.catch_up()?;
         self.model.parameters.read(store, weights, &self.model.network.weights[weights], field)
     }
 
     fn write(&mut self, store: Store, weights: WeightsId, field: Field, values: &[f32]) -> Result<()> {
-        self.model.gpu.stream.bind()?;
+        self.catch_up()?;
         self.model.parameters.write(store, weights, &self.model.network.weights[weights], field, values)
     }
 
     fn set_updates(&mut self, updates: u64) -> Result<()> {
-        self.model.gpu.stream.bind()?;
+        self.catch_up()?;
         self.model.parameters.set_updates(updates)
     }
 
@@ -269,14 +288,17 @@ impl Backend for Cuda {
         batch.push_at(0, &[0], &[0]);
         let task = Task::Learn { dropout: false, accumulate: false, update: Some(Optimizer::Nesterov) };
         let mut layout = self.prepare(&batch, task, false)?;
+        self.catch_up()?;
         layout.shape.reduces = true;
         let (plan, _) = self.runner.plan(self.model.context(), &layout)?;
 
-        let Resident { gpu, parameters, .. } = &mut self.model;
+        let Resident { gpu, parameters, network, .. } = &mut self.model;
+        parameters.share_out(network, team);
         parameters.stale = true;
+        let _limit = team.limit_wait()?;
         let mut connect = || {
             let reducer = self.runner.reducer.insert(Reducer::join(team.clone(), gpu.stream.clone(), &gpu.target)?);
-            reducer.rehearse(&plan.reductions)?;
+            reducer.rehearse(&plan.collectives)?;
             reducer.broadcast(parameters.addresses.values, parameters.packing.values)
         };
         connect().map_err(reducer::mention_hidden_gpus)
@@ -313,6 +335,10 @@ impl Backend for Cuda {
         let layout = self.prepare(batch, Task::new(batch, learn), false)?;
         let contents = Contents { network: &self.model.network, batch, layout: &layout, learn, states: &[] };
         timing::time_kernels(&self.model.gpu.stream, &mut self.runner, self.model.context(), &contents, chosen, repeats)
+    }
+
+    fn launched_kernels(&self) -> Vec<String> {
+        self.runner.kernels.names()
     }
 
     fn variants(&self) -> Vec<&'static str> {

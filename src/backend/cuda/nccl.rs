@@ -2,13 +2,14 @@
 
 use std::ffi::{CStr, OsString, c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use libloading::Library;
 
 use super::abi::Address;
-use super::driver::Stream;
+use super::driver::{Context, Stream};
 use crate::error::{Error, Result};
 use crate::ranks::Team;
 
@@ -17,7 +18,13 @@ const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
 /// Version 2.17 is the first that takes a limit on its blocks.
 const OLDEST_VERSION: c_int = 21_700;
 
+/// Each of these overrides the limit that a communicator is given on its blocks.
+const BLOCKS_VARIABLES: [&str; 4] = ["NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS", "NCCL_MIN_CTAS", "NCCL_MAX_CTAS"];
+const POLL: Duration = Duration::from_micros(50);
+
 type Status = c_int;
+const SUCCESS: Status = 0;
+const IN_PROGRESS: Status = 7;
 type Handle = *mut c_void;
 
 #[repr(C)]
@@ -36,36 +43,37 @@ struct Config {
     network: *const c_char,
 }
 
-/// What an all-reduce makes of the ranks' arrays.
+/// What a collective makes of the ranks' arrays.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
     SumF32,
     SumF64,
     MaxI32,
+    /// Each rank has filled its own share of the array, and gets the others'. The count is that of one share.
+    GatherBytes,
 }
 
-impl Operation {
-    /// Its `ncclDataType_t` and `ncclRedOp_t`.
-    fn codes(self) -> (c_int, c_int) {
-        match self {
-            Operation::SumF32 => (7, 0),
-            Operation::SumF64 => (8, 0),
-            Operation::MaxI32 => (2, 2),
-        }
-    }
-}
+// These are values of `ncclDataType_t`, and then of `ncclRedOp_t`.
+const U8: c_int = 1;
+const I32: c_int = 2;
+const F32: c_int = 7;
+const F64: c_int = 8;
+const SUM: c_int = 0;
+const MAX: c_int = 2;
 
 /// All-reduce and broadcast, whose fifth argument is the operation or the root.
 type Collective = unsafe extern "C" fn(Address, Address, usize, c_int, c_int, Handle, Handle) -> Status;
 
 struct Api {
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
+    last_error: unsafe extern "C" fn(Handle) -> *const c_char,
     unique_id: unsafe extern "C" fn(*mut UniqueId) -> Status,
     init_rank: unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> Status,
     async_error: unsafe extern "C" fn(Handle, *mut Status) -> Status,
     abort: unsafe extern "C" fn(Handle) -> Status,
     all_reduce: Collective,
     broadcast: Collective,
+    all_gather: unsafe extern "C" fn(Address, Address, usize, c_int, Handle, Handle) -> Status,
     _library: Library,
 }
 
@@ -103,12 +111,14 @@ impl Api {
             }
             Ok(Api {
                 error_string: symbol!("ncclGetErrorString"),
+                last_error: symbol!("ncclGetLastError"),
                 unique_id: symbol!("ncclGetUniqueId"),
                 init_rank: symbol!("ncclCommInitRankConfig"),
                 async_error: symbol!("ncclCommGetAsyncError"),
                 abort: symbol!("ncclCommAbort"),
                 all_reduce: symbol!("ncclAllReduce"),
                 broadcast: symbol!("ncclBroadcast"),
+                all_gather: symbol!("ncclAllGather"),
                 _library: library,
             })
         }
@@ -116,13 +126,21 @@ impl Api {
 
     /// `task` completes "NCCL failed to …".
     fn check(&self, task: &str, status: Status) -> Result<()> {
-        if status == 0 {
+        if status == SUCCESS {
             return Ok(());
         }
-        // SAFETY: any status has a static text.
-        let text = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
-        Err(Error::Device(format!("NCCL failed to {task}: {text}")))
+        // SAFETY: any status has a static text, and the last error is a text too, whatever the communicator.
+        let texts =
+            unsafe { [(self.error_string)(status), (self.last_error)(null_mut())].map(|text| CStr::from_ptr(text)) };
+        let texts = texts.map(CStr::to_string_lossy);
+        let said: Vec<&str> = texts.iter().map(|text| text.trim()).filter(|text| !text.is_empty()).collect();
+        Err(Error::Device(format!("NCCL failed to {task}: {}", said.join("; "))))
     }
+}
+
+/// How many blocks the environment lets NCCL's kernels have, whatever their limit. It is 0 if it does not say.
+pub fn blocks_set_by_environment() -> usize {
+    BLOCKS_VARIABLES.iter().filter_map(|name| std::env::var(name).ok()?.parse().ok()).max().unwrap_or(0)
 }
 
 /// Fails if NCCL cannot be used.
@@ -130,17 +148,19 @@ pub fn probe() -> Result<()> {
     Api::get().map(drop)
 }
 
-/// This rank's end of the job's collectives.
+/// This rank's end of the job's collectives. No call into it blocks, so that a rank which hangs cannot hold this one.
 pub struct Communicator {
     api: &'static Api,
+    team: Arc<Team>,
+    context: Arc<Context>,
     /// An address that only NCCL reads.
     handle: usize,
     aborting: Option<JoinHandle<Status>>,
 }
 
 impl Communicator {
-    /// Every rank calls this, with its device's context bound. NCCL's kernels will have at most `max_blocks`.
-    pub fn join(team: &Team, max_blocks: usize) -> Result<Communicator> {
+    /// Every rank calls this, with `context` bound. NCCL's kernels will have at most `max_blocks`.
+    pub fn join(team: Arc<Team>, context: Arc<Context>, max_blocks: usize) -> Result<Communicator> {
         const UNSET: c_int = c_int::MIN;
         let api = Api::get()?;
         let mut id = UniqueId([0; _]);
@@ -157,7 +177,7 @@ impl Communicator {
             size: size_of::<Config>(),
             magic: 0xcafe_beef,
             version: OLDEST_VERSION as c_uint,
-            blocking: 1,
+            blocking: 0,
             // Its default on Hopper is clusters of four, which the few scattered SMs that are left to it may not fit.
             cluster_size: 1,
             min_blocks: UNSET,
@@ -166,8 +186,27 @@ impl Communicator {
         };
         // SAFETY: both pointers are to live locals.
         let status = unsafe { (api.init_rank)(&mut handle, team.size as c_int, id, team.rank as c_int, &mut config) };
-        api.check("connect the ranks, which each need a GPU of their own (NCCL_DEBUG=WARN says more)", status)?;
-        Ok(Communicator { api, handle: handle.expose_provenance(), aborting: None })
+        let communicator = Communicator { api, team, context, handle: handle.expose_provenance(), aborting: None };
+        communicator.complete("connect the ranks, which each need a GPU of their own", status)?;
+        Ok(communicator)
+    }
+
+    /// Waits until a call that returned `status` has done its part on the host, unless the team gives up first.
+    fn complete(&self, task: &str, mut status: Status) -> Result<()> {
+        while status == IN_PROGRESS {
+            self.team.check()?;
+            thread::sleep(POLL);
+            status = self.status()?;
+        }
+        self.api.check(task, status)
+    }
+
+    fn status(&self) -> Result<Status> {
+        let handle = self.handle()?;
+        let mut status = SUCCESS;
+        // SAFETY: the communicator is live, and the pointer is to a live local.
+        self.api.check("report its state", unsafe { (self.api.async_error)(handle, &mut status) })?;
+        Ok(status)
     }
 
     fn handle(&self) -> Result<Handle> {
@@ -177,40 +216,46 @@ impl Communicator {
         Ok(self.handle as Handle)
     }
 
-    /// Reduces `count` elements in place.
-    pub fn all_reduce(&self, stream: &Stream, array: Address, count: usize, operation: Operation) -> Result<()> {
-        let handle = self.handle()?;
-        let (element, operation) = operation.codes();
+    /// Starts a collective in place, on `count` elements.
+    pub fn exchange(&self, stream: &Stream, array: Address, count: usize, operation: Operation) -> Result<()> {
+        let (api, handle, stream) = (self.api, self.handle()?, stream.handle());
+        let own_share = array + (self.team.rank * count) as u64;
         // SAFETY: the communicator and the stream are live, and the host never reads the device address.
-        let status = unsafe { (self.api.all_reduce)(array, array, count, element, operation, handle, stream.handle()) };
-        self.api.check("reduce the gradients", status)
+        let status = unsafe {
+            match operation {
+                Operation::SumF32 => (api.all_reduce)(array, array, count, F32, SUM, handle, stream),
+                Operation::SumF64 => (api.all_reduce)(array, array, count, F64, SUM, handle, stream),
+                Operation::MaxI32 => (api.all_reduce)(array, array, count, I32, MAX, handle, stream),
+                Operation::GatherBytes => (api.all_gather)(own_share, array, count, U8, handle, stream),
+            }
+        };
+        self.complete("exchange the gradients", status)
     }
 
     /// Gives every rank the `count` floats of rank 0.
     pub fn broadcast(&self, stream: &Stream, array: Address, count: usize) -> Result<()> {
         let handle = self.handle()?;
-        let (element, _) = Operation::SumF32.codes();
-        // SAFETY: as in `all_reduce`.
-        let status = unsafe { (self.api.broadcast)(array, array, count, element, 0, handle, stream.handle()) };
-        self.api.check("share the weights", status)
+        // SAFETY: as in `exchange`.
+        let status = unsafe { (self.api.broadcast)(array, array, count, F32, 0, handle, stream.handle()) };
+        self.complete("share the weights", status)
     }
 
     /// Fails if a collective has.
     pub fn check(&self) -> Result<()> {
-        let handle = self.handle()?;
-        let mut status = 0;
-        // SAFETY: the communicator is live, and the pointer is to a live local.
-        self.api.check("report its state", unsafe { (self.api.async_error)(handle, &mut status) })?;
-        self.api.check("reach another rank", status)
+        self.complete("reach another rank", self.status()?)
     }
 
     /// Ends the collectives that are running. NCCL then waits until the graphs that hold any are destroyed, so this
     /// takes a thread of its own, and those graphs must be dropped before the communicator is.
     pub fn abort(&mut self) {
-        let abort = self.api.abort;
-        let handle = self.handle;
-        // SAFETY: the handle is live, and `aborting` keeps it from being used again.
-        self.aborting.get_or_insert_with(|| thread::spawn(move || unsafe { abort(handle as Handle) }));
+        let (api, handle, context) = (self.api, self.handle, self.context.clone());
+        let abort = move || {
+            // On a thread without a context, NCCL up to 2.23 would open one on the first GPU.
+            let _ = context.bind();
+            // SAFETY: the handle is live or null, and `aborting` keeps it from being used again.
+            unsafe { (api.abort)(handle as Handle) }
+        };
+        self.aborting.get_or_insert_with(|| thread::spawn(abort));
     }
 }
 

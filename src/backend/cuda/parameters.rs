@@ -2,20 +2,25 @@
 
 use std::sync::Arc;
 
-use super::abi::{Address, Matrix, Slab, Span};
+use super::abi::{Address, Matrix, MuonMatrix, Settings, Slab};
 use super::driver::{Memory, Stream};
-use super::packing::{Packing, Placement};
+use super::packing::Packing;
+use super::stacks::Stacks;
 use super::tiles::{TICKETS, WIDEST_TILE};
 use crate::backend::{Optimizer, Store};
 use crate::error::Result;
-use crate::tape::{MAX_TAILS, WeightsId};
+use crate::ranks::Team;
+use crate::tape::{MAX_TAILS, Network, WeightsId};
 use crate::tensor::{Field, Weights};
 
 /// The most launches that run side by side: the softmax's head and every tail.
 pub const BRANCHES: usize = 1 + MAX_TAILS;
 
+/// After this many updates, all slabs of an embedding catch up with those that they have missed.
+pub const MOST_MISSED_UPDATES: usize = 16;
+
 /// What outlives a batch. The arrays that only training needs are null until it starts.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Addresses {
     pub values: Address,
     pub packed: Address,
@@ -28,20 +33,24 @@ pub struct Addresses {
     pub statistics: Address,
     /// The number of updates that have been applied.
     pub updates: Address,
+    pub missed: Address,
+    pub history: Address,
     /// This is null until an optimiser uses AdamW.
     pub squares: Address,
-    /// The rows of each matrix that Muon iterates on, and a row of zeros. They are null until it runs.
-    pub muon_spans: Address,
-    pub muon_zeros: Address,
+    /// This is null until Muon runs.
+    pub muon_matrices: Address,
 }
 
 pub struct Parameters {
     stream: Arc<Stream>,
     pub packing: Packing,
+    pub stacks: Stacks,
     pub addresses: Addresses,
     memory: Vec<Memory>,
     /// Whether the host has written values since the bf16 copy was made.
     pub stale: bool,
+    /// How many updates have been started since all slabs caught up.
+    pub lag: usize,
 }
 
 /// The sizes of `values`, `packed`, `slabs` and `tickets`.
@@ -52,51 +61,53 @@ pub fn scoring_bytes(packing: &Packing) -> [usize; 4] {
     [4 * values, Matrix::ELEMENT_BYTES * packing.packed_values, slabs, 4 * BRANCHES * TICKETS]
 }
 
-/// The sizes of `gradients`, `momentum`, `touched`, `statistics` and `updates`. The last of the statistics carries the
-/// loss between passes.
-fn gradient_bytes(packing: &Packing) -> [usize; 5] {
-    [4 * packing.values, 4 * packing.values, 4 * packing.slabs.len(), 8 * (packing.slabs.len() + 1), 8]
-}
-
-/// The sizes of `muon_spans` and `muon_zeros`.
-fn muon_bytes(packing: &Packing) -> [usize; 2] {
-    let longest_row = packing.placements.iter().map(|placement| placement.sides().0).max().unwrap_or(0);
-    [packing.placements.len() * size_of::<Span>(), Matrix::ELEMENT_BYTES * longest_row]
+/// The sizes of `gradients`, `momentum`, `touched`, `missed`, `statistics`, `updates` and `history`. The last of the
+/// statistics carries the loss between passes.
+fn gradient_bytes(packing: &Packing) -> [usize; 7] {
+    let [values, slabs] = [packing.values, packing.slabs.len()];
+    [4 * values, 4 * values, 4 * slabs, 4 * slabs, 8 * (slabs + 1), 8, MOST_MISSED_UPDATES * size_of::<Settings>()]
 }
 
 /// What training with `optimizer` adds to the store.
 pub fn training_bytes(packing: &Packing, optimizer: Optimizer) -> usize {
     let squares = if optimizer.uses_adamw() { 4 * packing.values } else { 0 };
-    let muon = if optimizer == Optimizer::Muon { muon_bytes(packing).iter().sum() } else { 0 };
+    let muon = if optimizer == Optimizer::Muon { packing.placements.len() * size_of::<MuonMatrix>() } else { 0 };
     gradient_bytes(packing).iter().sum::<usize>() + squares + muon
 }
 
 impl Parameters {
-    pub fn new(stream: Arc<Stream>, packing: Packing) -> Result<Parameters> {
-        let mut store =
-            Parameters { stream, packing, addresses: Addresses::default(), memory: Vec::new(), stale: false };
+    pub fn new(stream: Arc<Stream>, network: &Network) -> Result<Parameters> {
+        let packing = Packing::new(network);
+        let stacks = Stacks::new(network, &packing, 0, 1);
+        let addresses = Addresses::default();
+        let mut store = Parameters { stream, packing, stacks, addresses, memory: Vec::new(), stale: false, lag: 0 };
         let [values, packed, slabs, tickets] = store.allocate(scoring_bytes(&store.packing), "the model")?;
         store.addresses = Addresses { values, packed, slabs, tickets, ..store.addresses };
         store.stream.upload(slabs, &store.packing.slabs)?;
         Ok(store)
     }
 
+    /// From now on, this rank orthogonalises only its share of Muon's matrices.
+    pub fn share_out(&mut self, network: &Network, team: &Team) {
+        self.stacks = Stacks::new(network, &self.packing, team.rank, team.size);
+        self.addresses.muon_matrices = 0;
+    }
+
     /// Allocates what gradients need, and what `optimizer` does.
     pub fn prepare_to_train(&mut self, optimizer: Optimizer) -> Result<()> {
         const PURPOSE: &str = "the optimiser";
         if self.addresses.gradients == 0 {
-            let [gradients, momentum, touched, statistics, updates] =
+            let [gradients, momentum, touched, missed, statistics, updates, history] =
                 self.allocate(gradient_bytes(&self.packing), PURPOSE)?;
-            self.addresses = Addresses { gradients, momentum, touched, statistics, updates, ..self.addresses };
+            self.addresses =
+                Addresses { gradients, momentum, touched, missed, statistics, updates, history, ..self.addresses };
         }
         if optimizer.uses_adamw() && self.addresses.squares == 0 {
             [self.addresses.squares] = self.allocate([4 * self.packing.values], PURPOSE)?;
         }
-        if optimizer == Optimizer::Muon && self.addresses.muon_spans == 0 {
-            let [muon_spans, muon_zeros] = self.allocate(muon_bytes(&self.packing), PURPOSE)?;
-            let span = |placement: &Placement| Span { first: 0, count: placement.sides().0 as i32 };
-            self.stream.upload(muon_spans, &self.packing.placements.iter().map(span).collect::<Vec<_>>())?;
-            self.addresses = Addresses { muon_spans, muon_zeros, ..self.addresses };
+        if optimizer == Optimizer::Muon && self.addresses.muon_matrices == 0 {
+            [self.addresses.muon_matrices] = self.allocate([size_of_val(&*self.stacks.matrices)], PURPOSE)?;
+            self.stream.upload(self.addresses.muon_matrices, &self.stacks.matrices)?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use super::device::Gpu;
 use super::layout::{Layout, Task};
 use super::parameters;
 use super::plan::plan_without_device;
-use super::target::{Target, h100};
+use super::target::{Abilities, Target, h100};
 use crate::backend::profile::KernelTime;
 use crate::backend::tuning::{Card, Tuning};
 use crate::backend::{Device, Kernels, Optimizer, Options, Precision};
@@ -55,7 +55,7 @@ fn card_and_target(options: &Options) -> Result<(Card, Target)> {
             if options.kernels == Kernels::Portable {
                 card.kernels = "portable".into();
             }
-            let target = Target::new(&card, true, options)?;
+            let target = Target::new(&card, Abilities::assumed(&card), options)?;
             Ok((card, target))
         }
     }

@@ -1,4 +1,4 @@
-//! A rank's part in data parallelism: all-reduces on a second stream, within the graph of a step's last pass.
+//! A rank's part in data parallelism: collectives on a second stream, within the graph of a step's last pass.
 //!
 //! NCCL requires that ranks launch graphs that they captured together. So they all give that pass the same shape, and
 //! if one of them lacks its graph, all capture it.
@@ -13,10 +13,10 @@ use super::driver::{Event, Stream};
 use super::kernels::Ready;
 use super::layout::PlanShape;
 use super::nccl::{Communicator, Operation};
-use super::plan::{Reductions, reserved_sms};
+use super::plan::{Collective, reserved_sms};
 use super::target::Target;
 use crate::error::{Error, Result};
-use crate::ranks::Team;
+use crate::ranks::{Team, WaitLimit};
 
 /// The host is a step ahead of the device, so it can afford to be late.
 const POLL: Duration = Duration::from_micros(100);
@@ -29,7 +29,7 @@ pub struct Reducer {
     /// The first is recorded on the main stream, and the second on the side stream.
     computed: Event,
     reduced: Event,
-    /// The size and kind of each all-reduce that has run outside a graph.
+    /// The size and kind of each collective that has run outside a graph.
     rehearsed: Vec<(usize, Operation)>,
 }
 
@@ -49,7 +49,7 @@ pub fn mention_hidden_gpus(error: Error) -> Error {
 
 impl Reducer {
     pub fn join(team: Arc<Team>, main: Arc<Stream>, target: &Target) -> Result<Reducer> {
-        let communicator = Communicator::join(&team, reserved_sms(target))?;
+        let communicator = Communicator::join(team.clone(), main.context.clone(), reserved_sms(target))?;
         let side = main.sibling()?;
         Ok(Reducer {
             team,
@@ -70,14 +70,20 @@ impl Reducer {
         self.wait(&done)
     }
 
-    /// Runs each all-reduce once, and waits. NCCL connects the ranks when a collective first needs it, in a way that
-    /// depends on its size, and a capture does not allow the calls that this makes.
-    pub fn rehearse(&mut self, reductions: &Reductions) -> Result<()> {
-        self.computed.record()?;
-        self.side.follow(&self.computed)?;
-        for array in &reductions.arrays {
-            self.communicator.all_reduce(&self.side, array.address, array.count, array.operation)?;
-            self.rehearsed.push((array.count, array.operation));
+    /// Runs each collective that is new once, and waits. NCCL connects the ranks when a collective first needs it, in a
+    /// way that depends on its size, and a capture does not allow the calls that this makes.
+    ///
+    /// That spoils the arrays. The gradient's buckets depend on the network alone, so they are new only when the ranks
+    /// join, and Muon's iterates are dead between passes.
+    pub fn rehearse(&mut self, collectives: &[Collective]) -> Result<()> {
+        let is_new = |each: &&Collective| !self.rehearsed.contains(&(each.count, each.operation));
+        let new: Vec<&Collective> = collectives.iter().filter(is_new).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        for collective in new {
+            self.start(collective)?;
+            self.rehearsed.push((collective.count, collective.operation));
         }
         let done = self.side.event()?;
         done.record()?;
@@ -98,31 +104,37 @@ impl Reducer {
         Ok(!self.team.exchange(holds)?.contains(&false))
     }
 
-    /// Enqueues a plan's launches, with its reductions beside them.
-    pub fn enqueue(&self, launches: &[Ready], reductions: &Reductions) -> Result<()> {
-        let mut pending = reductions.arrays.iter().peekable();
+    /// Enqueues a plan's launches, with its collectives beside them.
+    pub fn enqueue(&self, launches: &[Ready], collectives: &[Collective]) -> Result<()> {
+        let mut pending = collectives.iter().peekable();
         for (index, launch) in launches.iter().enumerate() {
-            while let Some(array) = pending.next_if(|array| array.after == index) {
-                assert!(
-                    self.rehearsed.contains(&(array.count, array.operation)),
-                    "buckets depend on the network alone"
-                );
-                self.computed.record()?;
-                self.side.follow(&self.computed)?;
-                self.communicator.all_reduce(&self.side, array.address, array.count, array.operation)?;
+            while let Some(collective) = pending.next_if(|collective| collective.after == index) {
+                self.start(collective)?;
+                if collective.is_awaited {
+                    self.reduced.record()?;
+                    self.main.follow(&self.reduced)?;
+                }
             }
-            let joins = index == reductions.needed_by;
-            if joins {
-                self.reduced.record()?;
-                self.main.follow(&self.reduced)?;
-            }
-            launch.enqueue(&self.main, !joins)?;
+            launch.enqueue(&self.main, false)?;
         }
         Ok(())
     }
 
-    /// Waits for `event`, unless a rank is lost first.
+    /// Puts a collective on the side stream, after all that the main one has been given.
+    fn start(&self, &Collective { address, count, operation, .. }: &Collective) -> Result<()> {
+        self.computed.record()?;
+        self.side.follow(&self.computed)?;
+        self.communicator.exchange(&self.side, address, count, operation)
+    }
+
+    /// See [`Team::limit_wait`].
+    pub fn limit_wait(&self) -> Result<WaitLimit> {
+        self.team.limit_wait()
+    }
+
+    /// Waits for `event`, unless a rank is lost or a collective hangs.
     pub fn wait(&mut self, event: &Event) -> Result<()> {
+        let _limit = self.limit_wait()?;
         let poll = || {
             while !event.has_happened()? {
                 self.team.check()?;

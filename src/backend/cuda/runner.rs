@@ -8,9 +8,10 @@ use super::branches::BranchStreams;
 use super::driver::{Event, Graph, Memory, Pinned, Stream};
 use super::kernels::Kernels;
 use super::layout::{Layout, PlanShape};
-use super::plan::{Context, Plan, PlanIo, plan};
+use super::parameters::Addresses;
+use super::plan::{Context, MailboxAddresses, Plan, PlanIo, plan};
 use super::reducer::Reducer;
-use super::upload::Contents;
+use super::upload::{Contents, Upload};
 use crate::error::Result;
 
 /// Training alternates between the first two and scoring between the others, so that the host fills one while the
@@ -21,7 +22,7 @@ pub const SCORING_MAILBOXES: [usize; 2] = [2, 3];
 /// Past this many kernel nodes in all, the graphs are dropped and made again as needed.
 const MAX_CACHED_LAUNCHES: usize = 100_000;
 
-/// The host's end of a graph's two copies.
+/// The host's end of a graph's upload and result.
 struct Mailbox {
     upload: Pinned,
     result: Pinned,
@@ -33,6 +34,8 @@ pub struct Runner {
     // Graphs come first, so that they are dropped before what they name.
     // Each is for one shape and one mailbox.
     graphs: HashMap<(PlanShape, usize), (Graph, PlanIo)>,
+    /// The parameter store's arrays, as the graphs know them.
+    addresses: Addresses,
     /// There is one only in a job of several ranks.
     pub reducer: Option<Reducer>,
     branches: BranchStreams,
@@ -54,9 +57,10 @@ impl Runner {
         let arena = allocate_arena(&stream, 0)?;
         Ok(Runner {
             kernels: Kernels::new(stream.clone()),
-            branches: BranchStreams::new(stream.clone())?,
+            branches: BranchStreams::new(stream.clone()),
             stream,
             graphs: HashMap::new(),
+            addresses: Addresses::default(),
             reducer: None,
             cached_launches: 0,
             mailboxes,
@@ -70,6 +74,9 @@ impl Runner {
 
     /// Starts a batch, as one graph launch. The last result on `mailbox` must have been read.
     pub fn start(&mut self, context: Context, contents: &Contents, mailbox: usize) -> Result<&PlanIo> {
+        if std::mem::replace(&mut self.addresses, context.addresses) != context.addresses {
+            self.forget_graphs();
+        }
         let key = (contents.layout.shape, mailbox);
         let mut is_cached = self.graphs.contains_key(&key);
         if contents.layout.shape.reduces
@@ -77,6 +84,7 @@ impl Runner {
         {
             is_cached = reducer.holds_for_all(is_cached)?;
         }
+        let _limit = self.reducer.as_ref().map(Reducer::limit_wait).transpose()?;
         if !is_cached {
             let compiled = self.compile(context, contents.layout, mailbox)?;
             self.graphs.insert(key, compiled);
@@ -113,31 +121,40 @@ impl Runner {
     }
 
     fn compile(&mut self, context: Context, layout: &Layout, mailbox: usize) -> Result<(Graph, PlanIo)> {
-        let (Plan { launches, reductions, io, .. }, arena) = self.plan(context, layout)?;
+        let upload_bytes = Upload::new(&layout.shape).bytes;
+        let result_bytes = layout.shape.result_bytes();
         let Mailbox { upload, result, .. } = &self.mailboxes[mailbox];
-        let outgrown = upload.bytes < io.upload.bytes || result.bytes < io.result_bytes;
-        if outgrown || self.cached_launches > MAX_CACHED_LAUNCHES {
+        if upload.bytes < upload_bytes || result.bytes < result_bytes || self.cached_launches > MAX_CACHED_LAUNCHES {
             self.forget_graphs();
         }
         let Mailbox { upload, result, .. } = &mut self.mailboxes[mailbox];
-        for (pinned, bytes) in [(upload, io.upload.bytes), (result, io.result_bytes)] {
+        for (pinned, bytes) in [(&mut *upload, upload_bytes), (&mut *result, result_bytes)] {
             if pinned.bytes < bytes {
                 *pinned = self.stream.allocate_pinned(bytes.next_power_of_two())?;
             }
         }
+        let addresses = MailboxAddresses { upload: upload.device_address, result: result.device_address };
+        let (Plan { launches, collectives, io, .. }, arena) =
+            self.plan(Context { mailbox: Some(addresses), ..context }, layout)?;
         self.cached_launches += launches.len();
 
         let ready = self.kernels.prepare(&launches)?;
         let mailbox = &self.mailboxes[mailbox];
         let stream = &self.stream;
         self.branches.provide_for(&ready)?;
+        if let Some(reducer) = &mut self.reducer {
+            reducer.rehearse(&collectives)?;
+        }
         let graph = stream.capture(|| {
-            stream.start_upload(arena, &mailbox.upload, io.upload.bytes)?;
+            if io.uses_mailbox {
+                return self.branches.enqueue(&ready);
+            }
+            stream.start_upload(arena, &mailbox.upload, upload_bytes)?;
             match &self.reducer {
-                Some(reducer) if layout.shape.reduces => reducer.enqueue(&ready, &reductions)?,
+                Some(reducer) if layout.shape.reduces => reducer.enqueue(&ready, &collectives)?,
                 _ => self.branches.enqueue(&ready)?,
             }
-            stream.start_download(&mailbox.result, io.result, io.result_bytes)
+            stream.start_download(&mailbox.result, io.result, result_bytes)
         })?;
         Ok((graph, io))
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::cost::Problem;
-use super::tiles::{MainLoop, TILES, Tile};
+use super::tiles::{MAX_CLUSTER_BLOCKS, MainLoop, TILES, Tile};
 use crate::backend::Options;
 use crate::backend::tuning::{Card, Choice, LaunchKey, PlanEntry, Task, Tuning};
 use crate::error::{Error, Result};
@@ -14,12 +14,38 @@ pub const HOPPER_TAIL: &str = "sm90_tail";
 /// Tuning tries each tile with this many of its splits, which the formula ranks.
 const SPLITS_TO_TRY: usize = 3;
 
+/// What a card can do with the code that this build has for it, and with its driver.
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    pub dependent_launch: bool,
+    pub large_tile: bool,
+    /// For each size from 2 on, how many clusters run at once.
+    pub resident_clusters: [usize; MAX_CLUSTER_BLOCKS + 1],
+}
+
+impl Abilities {
+    /// Those of a card that is not at hand. Large clusters have been seen to reach 120 of an H100's 132 SMs.
+    pub fn assumed(card: &Card) -> Abilities {
+        let hopper = card.kernels == "hopper";
+        let resident = |size: usize| match size {
+            2 if hopper => card.sm_count / 2,
+            3.. if hopper => card.sm_count * 120 / 132 / size,
+            _ => 0,
+        };
+        Abilities {
+            dependent_launch: hopper || ["sm_100", "sm_120"].contains(&card.architecture.as_str()),
+            large_tile: ["sm_80", "sm_100"].contains(&card.architecture.as_str()),
+            resident_clusters: std::array::from_fn(resident),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Target {
     pub sm_count: usize,
     /// Whether the `sm_90a` kernels may be used.
     pub hopper: bool,
-    pub dependent_launch: bool,
+    pub abilities: Abilities,
     pub forced_tile: Option<&'static Tile>,
     pub fuse_blocks: Option<bool>,
     pub branches: Option<bool>,
@@ -41,13 +67,11 @@ pub fn h100() -> Card {
 }
 
 impl Target {
-    /// `driver_overlaps` says whether the driver's graphs can hold a dependent launch.
-    pub fn new(card: &Card, driver_overlaps: bool, options: &Options) -> Result<Target> {
-        let hopper = card.kernels == "hopper";
+    pub fn new(card: &Card, abilities: Abilities, options: &Options) -> Result<Target> {
         let mut target = Target {
             sm_count: card.sm_count,
-            hopper,
-            dependent_launch: hopper && driver_overlaps,
+            hopper: card.kernels == "hopper",
+            abilities,
             forced_tile: None,
             fuse_blocks: options.fuse_blocks,
             branches: options.branches,
@@ -56,7 +80,8 @@ impl Target {
         if let Some(variant) = &options.variant {
             let names = target.tiles().map(|tile| tile.name).collect::<Vec<_>>().join(", ");
             let unknown = || Error::Invalid(format!("{} has no kernel variant {variant:?}; it has {names}", card.name));
-            target.forced_tile = Some(target.tiles().find(|tile| tile.name == variant).ok_or_else(unknown)?);
+            let forced = target.tiles().find(|tile| tile.name == variant).ok_or_else(unknown)?;
+            target.forced_tile = Some(forced);
         }
         if let Some(path) = &options.tuning {
             let table = Tuning::open(path)?;
@@ -68,7 +93,7 @@ impl Target {
 
     #[cfg(test)]
     pub fn h100() -> Target {
-        Target::new(&h100(), true, &Options::default()).unwrap()
+        Target::new(&h100(), Abilities::assumed(&h100()), &Options::default()).unwrap()
     }
 
     /// Says why `table` cannot be used on `card`, as the end of a sentence whose subject is the table's file.
@@ -85,9 +110,22 @@ impl Target {
         }
     }
 
-    pub fn tiles(&self) -> impl Iterator<Item = &'static Tile> + use<> {
-        let hopper = self.hopper;
-        TILES.iter().filter(move |tile| hopper || !tile.is_hopper())
+    pub fn tiles(&self) -> impl Iterator<Item = &'static Tile> {
+        TILES.iter().filter(|tile| match tile.main_loop {
+            MainLoop::Portable => true,
+            MainLoop::PortableLarge => self.abilities.large_tile,
+            MainLoop::Cooperative | MainLoop::PingPong | MainLoop::FewTokens => self.hopper,
+            MainLoop::Multicast => self.resident_clusters(tile.blocks()) > 0,
+        })
+    }
+
+    /// How many clusters of `size` blocks run at once, or 0 if none can be launched.
+    pub fn resident_clusters(&self, size: usize) -> usize {
+        if size == 1 {
+            return self.sm_count;
+        }
+        // Beside NCCL there are fewer SMs than the driver counted on.
+        self.abilities.resident_clusters[size].min((self.sm_count / size).max(1))
     }
 
     /// What the caller or else the table says about a whole plan.
@@ -114,7 +152,7 @@ impl Target {
             && let Some(tile) = self.tiles().find(|tile| tile.name == choice.variant && tile.serves(problem.form()))
         {
             // An entry that was timed at another size may ask for more splits than this one allows.
-            return (tile, choice.splits.clamp(1, problem.most_splits(tile, max_rows)));
+            return (tile, choice.splits.clamp(1, self.most_splits(problem, tile, max_rows)));
         }
         self.cheapest(problem, max_rows)
     }
@@ -134,14 +172,20 @@ impl Target {
 
     /// Every way to split `problem` on `tile`, the cheapest first.
     fn ranked_splits(&self, problem: &Problem, tile: &'static Tile, max_rows: usize) -> Vec<Tiling> {
-        let tilings = (1..=problem.most_splits(tile, max_rows)).map(|splits| (tile, splits));
+        let tilings = (1..=self.most_splits(problem, tile, max_rows)).map(|splits| (tile, splits));
         let mut costed: Vec<(f64, Tiling)> = tilings.map(|tiling| (self.cycles(problem, &tiling), tiling)).collect();
         costed.sort_by(|a, b| a.0.total_cmp(&b.0));
         costed.into_iter().map(|(_, tiling)| tiling).collect()
     }
 
+    fn most_splits(&self, problem: &Problem, tile: &Tile, max_rows: usize) -> usize {
+        let launches = |&splits: &usize| self.resident_clusters(tile.cluster(splits)) > 0;
+        (1..=problem.most_splits(tile, max_rows)).take_while(launches).count()
+    }
+
     fn cycles(&self, problem: &Problem, &(tile, splits): &Tiling) -> f64 {
-        problem.estimate(tile, splits).cycles(self.sm_count)
+        let cluster = tile.cluster(splits);
+        problem.estimate(tile, splits).cycles(self.resident_clusters(cluster) * cluster)
     }
 }
 
@@ -209,9 +253,24 @@ mod tests {
     }
 
     #[test]
-    fn other_cards_get_portable_tiles() {
-        let a100 = Target { sm_count: 108, hopper: false, ..Target::h100() };
-        assert_eq!(choose(&a100, forward(8192, 1728, 864, 4)), (&TILES[0], 1));
+    fn other_cards_get_portable_tiles_and_the_large_one_only_if_it_fits() {
+        let tile = |architecture: &str, sm_count| {
+            let card = Card { architecture: architecture.into(), sm_count, kernels: "portable".into(), ..h100() };
+            let target = Target::new(&card, Abilities::assumed(&card), &Options::default()).unwrap();
+            choose(&target, forward(8192, 1728, 864, 4)).0.name
+        };
+        assert_eq!([tile("sm_75", 40), tile("sm_80", 108)], ["sm80_128x128", "sm80_128x256"]);
+    }
+
+    #[test]
+    fn no_cluster_is_larger_than_the_card_can_launch() {
+        let mut partition = Target::h100();
+        partition.abilities.resident_clusters[3..].fill(0);
+        let problem = forward(32, 256, 864, 4);
+        let largest = |target: &Target| {
+            target.candidates(&problem, 32).into_iter().map(|(tile, splits)| tile.cluster(splits)).max()
+        };
+        assert_eq!([largest(&Target::h100()), largest(&partition)], [Some(8), Some(2)]);
     }
 
     #[test]

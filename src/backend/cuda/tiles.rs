@@ -8,7 +8,7 @@ pub enum Form {
     Wgrad,
 }
 
-/// A product with its epilogue. Each is compiled for every tile that serves its form.
+/// A product with its epilogue. Each but Muon's is compiled for every tile that serves its form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProductKind {
     ConvForward,
@@ -18,12 +18,16 @@ pub enum ProductKind {
     SoftmaxLogits,
     LstmForward,
     LstmBackward,
+    MuonSymmetric,
+    MuonApply,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MainLoop {
     /// `gemm_sm80.cuh`: a block for each job, and two blocks on an SM.
     Portable,
+    /// The same with one block on an SM, which only some cards have the shared memory for.
+    PortableLarge,
     /// `gemm_sm90.cuh`: a block for each SM, whose two consumers share every tile.
     Cooperative,
     /// The same, but each consumer finishes one tile while the other multiplies the next.
@@ -51,7 +55,7 @@ const fn tile(name: &'static str, main_loop: MainLoop, [rows, columns, depth]: [
 }
 
 /// This is the same list as in `kernels/core/gemm.cuh`.
-pub static TILES: [Tile; 11] = [
+pub static TILES: [Tile; 12] = [
     tile("sm80_128x128", MainLoop::Portable, [128, 128, 32], 0.5),
     tile("sm80_128x64", MainLoop::Portable, [128, 64, 32], 0.38),
     tile("sm80_32x64", MainLoop::Portable, [32, 64, 64], 0.2),
@@ -63,11 +67,21 @@ pub static TILES: [Tile; 11] = [
     tile("sm90_32x64", MainLoop::FewTokens, [32, 64, 64], 0.28),
     tile("sm90_256x256_multicast", MainLoop::Multicast, [256, 256, 64], 1.0),
     tile("sm90_256x224_multicast", MainLoop::Multicast, [256, 224, 64], 1.0),
+    tile("sm80_128x256", MainLoop::PortableLarge, [128, 256, 64], 0.6),
 ];
+
+/// The tiles that `kernels/muon_products.cu` has, and the one that `kernels/softmax_products.cu` has.
+pub const MUON_TILES: [&str; 3] = ["sm80_128x128", "sm90_128x256", "sm90_128x64"];
+pub const SCALING_TILE: &str = "sm90_128x256";
+
+/// Three stages of the large portable tile.
+pub const LARGE_TILE_SHARED_BYTES: usize = 144 << 10;
+/// No card is sure to launch a larger cluster.
+pub const MAX_CLUSTER_BLOCKS: usize = 8;
 
 /// A tile starts from this many values of the bias at most, however few columns are left.
 pub const WIDEST_TILE: usize = 256;
-/// A wider tile is computed only this wide at the end of a row, if that covers it.
+/// On Hopper, a wider tile is computed only this wide at the end of a row, if that covers it.
 const LAST_COLUMNS: usize = 192;
 
 /// Each warp of a tile whose splits meet in global memory needs a ticket counter. Every branch of a plan has this many.
@@ -84,14 +98,16 @@ impl ProductKind {
             ProductKind::SoftmaxLogits => "softmax_logits",
             ProductKind::LstmForward => "lstm_forward",
             ProductKind::LstmBackward => "lstm_backward",
+            ProductKind::MuonSymmetric => "muon_symmetric",
+            ProductKind::MuonApply => "muon_apply",
         }
     }
 
     pub fn form(self) -> Form {
         match self {
             ProductKind::ConvForward | ProductKind::ConvForwardGated => Form::Forward,
-            ProductKind::SoftmaxLogits | ProductKind::LstmForward => Form::Forward,
-            ProductKind::ConvDgrad | ProductKind::LstmBackward => Form::Dgrad,
+            ProductKind::SoftmaxLogits | ProductKind::LstmForward | ProductKind::MuonSymmetric => Form::Forward,
+            ProductKind::ConvDgrad | ProductKind::LstmBackward | ProductKind::MuonApply => Form::Dgrad,
             ProductKind::ConvWgrad => Form::Wgrad,
         }
     }
@@ -99,20 +115,25 @@ impl ProductKind {
 
 impl Tile {
     pub fn is_hopper(&self) -> bool {
-        self.main_loop != MainLoop::Portable
+        !matches!(self.main_loop, MainLoop::Portable | MainLoop::PortableLarge)
     }
 
     /// Whether its blocks walk through several jobs.
     pub fn is_persistent(&self) -> bool {
         match self.main_loop {
             MainLoop::Cooperative | MainLoop::PingPong | MainLoop::Multicast => true,
-            MainLoop::Portable | MainLoop::FewTokens => false,
+            MainLoop::Portable | MainLoop::PortableLarge | MainLoop::FewTokens => false,
         }
     }
 
     /// How many blocks work on one job.
     pub fn blocks(&self) -> usize {
         if self.main_loop == MainLoop::Multicast { 2 } else { 1 }
+    }
+
+    /// How many blocks are launched as one cluster.
+    pub fn cluster(&self, splits: usize) -> usize {
+        if self.main_loop == MainLoop::FewTokens { splits } else { self.blocks() }
     }
 
     /// The width of one warp's accumulators.
@@ -131,7 +152,8 @@ impl Tile {
     /// How many columns are multiplied for a result of this width.
     pub fn issued_columns(&self, columns: usize) -> usize {
         let before_last = (columns - 1) / self.columns * self.columns;
-        let last = if columns - before_last <= LAST_COLUMNS { LAST_COLUMNS.min(self.columns) } else { self.columns };
+        let is_narrow = self.is_hopper() && columns - before_last <= LAST_COLUMNS;
+        let last = if is_narrow { LAST_COLUMNS.min(self.columns) } else { self.columns };
         before_last + last
     }
 }

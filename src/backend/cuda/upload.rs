@@ -15,6 +15,10 @@ use crate::backend::{Dropout, Learn};
 use crate::data::Batch;
 use crate::tape::{MAX_TAILS, Network};
 
+/// On a card that multiplies in f16, a gradient of 1 in one token's own loss is scaled to between this and twice this,
+/// however large the batch. Such gradients are then exact down to 2⁻²⁵. One above 128 may overflow, and skips the step.
+const F16_GRADIENT_UNIT: f32 = 256.0;
+
 /// An array within the upload.
 #[derive(Clone, Copy, Debug)]
 pub struct Region<T> {
@@ -171,10 +175,12 @@ impl Upload {
     pub fn write(&self, bytes: &mut [u8], contents: &Contents, parts: &[Parts; 1 + MAX_TAILS]) {
         let Contents { batch, layout, learn, .. } = *contents;
         let dropout = learn.map_or(Dropout::OFF, |learn| learn.dropout);
+        let loss_scale = learn.map_or(1.0, |learn| learn.loss_scale);
         let mut settings = Settings {
             dropout_threshold: dropout.threshold,
             dropout_scale: dropout.scale(),
-            loss_scale: learn.map_or(1.0, |learn| learn.loss_scale),
+            loss_scale,
+            gradient_scale: F16_GRADIENT_UNIT / loss_scale.log2().floor().exp2(),
             ..Settings::default()
         };
         if let Some(update) = learn.and_then(|learn| learn.update) {
@@ -186,6 +192,7 @@ impl Upload {
             settings.betas = update.betas;
             settings.log_betas = update.betas.map(f32::ln);
             settings.epsilon = ADAMW_EPSILON;
+            settings.uses_adamw = update.optimizer.uses_adamw().into();
         }
         self.settings.of(bytes)[0] = settings;
 

@@ -11,7 +11,7 @@ pub use shape::{Amount, Cluster, Kernel};
 use super::Timing;
 use super::agreement::{Outcome, engine_clear_of_the_kink, lively_engine, unrounded};
 use crate::backend::profile::{KernelTime, Pass, fuses_blocks};
-use crate::backend::{Engine, Options, Step};
+use crate::backend::{Engine, Optimizer, Options, Step};
 use crate::data::Batch;
 use crate::error::{Result, ensure};
 use crate::random::Rng;
@@ -97,7 +97,7 @@ impl Rig {
         match pass {
             Pass::Forward => Outcome::scores(&mut self.engine, &batch),
             Pass::Dgrad | Pass::Wgrad => Outcome::gradients(&mut self.engine, &batch, 0.0),
-            Pass::Update => Outcome::updates(&mut self.engine, &batch),
+            Pass::Update => Outcome::updates(&mut self.engine, [&batch; 2], Optimizer::Nesterov),
         }
     }
 

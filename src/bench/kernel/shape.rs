@@ -179,6 +179,7 @@ fn around_softmax(width: usize, words: usize, cluster: Cluster) -> Result<Networ
 }
 
 /// As in the paper's models, about half of the parameters are in normalised convolutions and the rest belong to words.
+/// Their table is tied, since the update leaves out the rows of any other that the batch did not look up.
 fn with_parameters(parameters: usize) -> Result<Network> {
     const TAPS: usize = 4;
     const WIDEST: usize = 850;
@@ -193,14 +194,15 @@ fn with_parameters(parameters: usize) -> Result<Network> {
     let layers = parameters / 2 / (2 * TAPS * width * width);
     let record = |vocab_size| {
         let mut tape = Tape::new(vocab_size)?;
-        let mut x = tape.embed("embedding", width)?;
+        let words = tape.embed("embedding", width)?;
+        let mut x = words;
         for layer in 0..layers {
             x = tape.conv(&format!("layer.{layer}"), x, width, TAPS, Gate::Gtu)?;
         }
-        tape.adaptive_softmax("output", x, &[SMALL])
+        tape.tied_softmax(words, x)
     };
     let missing = parameters - record(SMALL + 1)?.parameter_count();
-    record(SMALL + 1 + missing / (width + width / 4))
+    record(SMALL + 1 + missing / (width + 1))
 }
 
 #[cfg(test)]

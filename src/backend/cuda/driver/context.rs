@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
@@ -21,15 +21,12 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-/// A context is slow to make, so each stays here after its last engine has gone.
-fn kept() -> MutexGuard<'static, BTreeMap<usize, Arc<Context>>> {
-    static KEPT: Mutex<BTreeMap<usize, Arc<Context>>> = Mutex::new(BTreeMap::new());
-    KEPT.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Context {
+    /// A context is slow to make, so each is kept for as long as the process lives. A new one would not even recover
+    /// from a fault.
     pub fn of(index: usize) -> Result<Arc<Context>> {
-        let mut kept = kept();
+        static KEPT: Mutex<BTreeMap<usize, Arc<Context>>> = Mutex::new(BTreeMap::new());
+        let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(context) = kept.get(&index) {
             return Ok(context.clone());
         }
@@ -41,11 +38,6 @@ impl Context {
             driver!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
         }
         Ok(kept.entry(index).or_insert(Arc::new(Context { device, raw })).clone())
-    }
-
-    /// A fault spoils a context for good. This lets it go with its last user, so that a later engine gets a new one.
-    pub fn stop_keeping(self: &Arc<Self>) {
-        kept().retain(|_, context| !Arc::ptr_eq(context, self));
     }
 
     pub fn bind(&self) -> Result<()> {
@@ -70,6 +62,11 @@ impl Context {
         Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize)
     }
 
+    /// The most shared memory that a block can have.
+    pub fn shared_bytes(&self) -> Result<usize> {
+        Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize)
+    }
+
     pub fn memory_bytes(&self) -> Result<usize> {
         let mut bytes = 0;
         // SAFETY: the pointer is to a live local.
@@ -82,12 +79,5 @@ impl Context {
         // SAFETY: the pointer is to a live local.
         unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, self.device))? };
         Ok(value)
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: this undoes the one retain, and everything in the context holds this value.
-        let _ = unsafe { driver!(cuDevicePrimaryCtxRelease_v2(self.device)) };
     }
 }

@@ -3,9 +3,9 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 
-use super::library::check;
+use super::library::{Status, check};
 use super::stream::{Owned, Stream};
 use crate::error::Result;
 
@@ -30,8 +30,12 @@ impl Stream {
 
 impl Event {
     pub fn record(&self) -> Result<()> {
-        // SAFETY: the event and its stream are live.
-        unsafe { driver!(cuEventRecord(self.raw, self.stream.raw)) }
+        self.record_on(&self.stream)
+    }
+
+    pub fn record_on(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the event and the stream are live.
+        unsafe { driver!(cuEventRecord(self.raw, stream.raw)) }
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -42,7 +46,7 @@ impl Event {
     pub fn has_happened(&self) -> Result<bool> {
         // SAFETY: the event is live.
         match unsafe { function!(cuEventQuery(_))?(self.raw) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            Status::NOT_READY => Ok(false),
             code => check("cuEventQuery", code).map(|()| true),
         }
     }

@@ -38,6 +38,21 @@ impl From<usize> for Grid {
     }
 }
 
+fn attributes(grid: Grid, dependent: bool) -> Vec<sys::CUlaunchAttribute> {
+    use sys::{CUlaunchAttributeID as Id, CUlaunchAttributeValue as Value};
+    let mut attributes = Vec::new();
+    let mut add = |id, value| attributes.push(sys::CUlaunchAttribute { id, pad: [0; 4], value });
+    if dependent {
+        let allowed = Value { programmaticStreamSerializationAllowed: 1 };
+        add(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, allowed);
+    }
+    if grid.cluster > 1 {
+        let size = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: grid.cluster as u32, y: 1, z: 1 };
+        add(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, Value { clusterDim: size });
+    }
+    attributes
+}
+
 impl Stream {
     /// `fatbin` is nvcc's output, aligned to 8 bytes.
     pub fn load(self: &Arc<Self>, fatbin: &'static [u8]) -> Result<Module> {
@@ -78,18 +93,31 @@ impl Stream {
         arguments: &mut [*mut c_void],
         dependent: bool,
     ) -> Result<()> {
-        use sys::{CUlaunchAttributeID as Id, CUlaunchAttributeValue as Value};
-        let mut attributes = Vec::new();
-        let mut add = |id, value| attributes.push(sys::CUlaunchAttribute { id, pad: [0; 4], value });
-        if dependent {
-            let allowed = Value { programmaticStreamSerializationAllowed: 1 };
-            add(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, allowed);
+        let mut attributes = attributes(grid, dependent);
+        let config = self.config(function, grid, &mut attributes);
+        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
+        unsafe { driver!(cuLaunchKernelEx(&config, function.raw, arguments.as_mut_ptr(), null_mut())) }
+    }
+
+    /// How many clusters of `size` blocks of `function` the device runs at once. A small partition of a card may run none.
+    pub fn resident_clusters(&self, function: Function, size: usize) -> Result<usize> {
+        let grid = Grid { blocks: size, cluster: size };
+        let mut attributes = attributes(grid, false);
+        let config = self.config(function, grid, &mut attributes);
+        let mut largest = 0;
+        let mut clusters = 0;
+        // SAFETY: each pointer is to a live local.
+        unsafe {
+            driver!(cuOccupancyMaxPotentialClusterSize(&mut largest, function.raw, &config))?;
+            if size <= largest as usize {
+                driver!(cuOccupancyMaxActiveClusters(&mut clusters, function.raw, &config))?;
+            }
         }
-        if grid.cluster > 1 {
-            let size = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: grid.cluster as u32, y: 1, z: 1 };
-            add(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, Value { clusterDim: size });
-        }
-        let config = sys::CUlaunchConfig {
+        Ok(clusters as usize)
+    }
+
+    fn config(&self, function: Function, grid: Grid, attributes: &mut [sys::CUlaunchAttribute]) -> sys::CUlaunchConfig {
+        sys::CUlaunchConfig {
             gridDimX: grid.blocks as u32,
             gridDimY: 1,
             gridDimZ: 1,
@@ -100,9 +128,7 @@ impl Stream {
             hStream: self.raw,
             attrs: attributes.as_mut_ptr(),
             numAttrs: attributes.len() as u32,
-        };
-        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-        unsafe { driver!(cuLaunchKernelEx(&config, function.raw, arguments.as_mut_ptr(), null_mut())) }
+        }
     }
 
     /// Records what `enqueue` puts on the stream, without running it.

@@ -3,11 +3,11 @@
 //! cudarc supplies their types but does not load them. It would try `libcuda.so` first, and where the toolkit's stub
 //! of that name is on the library path, that hides a working driver.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char};
 use std::ptr::null;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 use libloading::Library;
 
 use crate::error::{Error, Result};
@@ -22,6 +22,23 @@ fn library() -> Result<&'static Library> {
     loaded.as_ref().ok_or_else(|| Error::Device(format!("no NVIDIA driver was found ({FILE} cannot be loaded)")))
 }
 
+/// A `CUresult` as the driver returns it. cudarc's enum lacks the codes of later drivers, and must never hold one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Status(u32);
+
+impl Status {
+    const SUCCESS: Status = Status(CUresult::CUDA_SUCCESS as u32);
+    const STUB_LIBRARY: Status = Status(CUresult::CUDA_ERROR_STUB_LIBRARY as u32);
+    pub const OUT_OF_MEMORY: Status = Status(CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32);
+    pub const NOT_READY: Status = Status(CUresult::CUDA_ERROR_NOT_READY as u32);
+
+    /// Whether `cuda.h` says that the process must be started again after it.
+    fn is_fault(self) -> bool {
+        matches!(self.0, 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
+    }
+}
+
 /// The type of one of cudarc's wrappers, which says what the driver's function of that name takes.
 pub trait Wrapper {
     type Foreign: Copy;
@@ -30,12 +47,12 @@ pub trait Wrapper {
 macro_rules! wrappers {
     () => {
         impl Wrapper for unsafe fn() -> CUresult {
-            type Foreign = unsafe extern "C" fn() -> CUresult;
+            type Foreign = unsafe extern "C" fn() -> Status;
         }
     };
     ($first:ident $($rest:ident)*) => {
         impl<$first, $($rest),*> Wrapper for unsafe fn($first, $($rest),*) -> CUresult {
-            type Foreign = unsafe extern "C" fn($first, $($rest),*) -> CUresult;
+            type Foreign = unsafe extern "C" fn($first, $($rest),*) -> Status;
         }
         wrappers!($($rest)*);
     };
@@ -69,21 +86,42 @@ macro_rules! driver {
 }
 
 /// Turns the result of the driver's function `call` into ours.
-pub fn check(call: &str, code: CUresult) -> Result<()> {
-    if code == CUresult::CUDA_SUCCESS {
+pub fn check(call: &str, code: Status) -> Result<()> {
+    if code == Status::SUCCESS {
         return Ok(());
     }
-    if code == CUresult::CUDA_ERROR_STUB_LIBRARY {
+    if code == Status::STUB_LIBRARY {
         let advice = "take the folder `stubs` off the library path";
         return Err(Error::Device(format!(
             "the CUDA toolkit's stub was loaded in place of the NVIDIA driver: {advice}"
         )));
     }
+    let advice = if code.is_fault() { ". After this fault, only a new process can use the GPU" } else { "" };
+    Err(Error::Device(format!("the CUDA driver failed in {call}: {} (code {}){advice}", describe(code), code.0)))
+}
+
+fn describe(code: Status) -> String {
+    type Describe = unsafe extern "C" fn(Status, *mut *const c_char) -> Status;
     let mut text = null();
-    // SAFETY: the driver sets the pointer to a static text, or leaves it null.
-    let text = unsafe {
-        function!(cuGetErrorString(_, _))?(code, &mut text);
-        if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
-    };
-    Err(Error::Device(format!("the CUDA driver failed in {call}: {text} ({code:?})")))
+    // SAFETY: the type is that of `cuda.h`, and the driver sets the pointer to a static text or leaves it null.
+    unsafe {
+        if let Ok(Ok(describe)) = library().map(|library| library.get::<Describe>("cuGetErrorString")) {
+            describe(code, &mut text);
+        }
+        if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy().into_owned() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn codes_of_later_drivers_are_reported_and_a_fault_asks_for_a_new_process() {
+        for (code, is_fault) in [(36, false), (226, true), (700, true), (721, true), (916, false)] {
+            let message = check("cuInit", Status(code)).unwrap_err().to_string();
+            assert!(message.contains(&format!("(code {code})")), "{message}");
+            assert_eq!(message.contains("new process"), is_fault, "{message}");
+        }
+    }
 }

@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 
-use super::library::check;
+use super::library::{Status, check};
 use super::stream::{Owned, Stream};
 use crate::backend::cuda::abi::Address;
 use crate::error::{Error, Result};
@@ -18,9 +18,10 @@ pub struct Memory {
     pub bytes: usize,
 }
 
-/// Page-locked host memory, which graphs copy to and from.
+/// Page-locked host memory, which graphs copy to and from, and which kernels can reach.
 pub struct Pinned {
     allocation: Owned<*mut c_void>,
+    pub device_address: Address,
     pub bytes: usize,
 }
 
@@ -41,7 +42,7 @@ impl Stream {
         // SAFETY: each pointer is to a live local.
         let destroy = unsafe {
             match function!(cuMemAlloc_v2(_, _))?(&mut address, bytes.max(1)) {
-                CUresult::CUDA_ERROR_OUT_OF_MEMORY => driver!(cuMemGetInfo_v2(&mut free, &mut total))?,
+                Status::OUT_OF_MEMORY => driver!(cuMemGetInfo_v2(&mut free, &mut total))?,
                 code => check("cuMemAlloc", code)?,
             }
             function!(cuMemFree_v2(_))?
@@ -67,11 +68,14 @@ impl Stream {
 
     pub fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
         let mut pointer = null_mut();
+        let mut device_address = 0;
         // SAFETY: the driver returns `bytes` writable bytes, which are initialised before anything can read them.
         unsafe {
-            driver!(cuMemHostAlloc(&mut pointer, bytes.max(1), 0))?;
+            driver!(cuMemHostAlloc(&mut pointer, bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
+            let allocation = self.own(pointer, function!(cuMemFreeHost(_))?);
             pointer.write_bytes(0, bytes);
-            Ok(Pinned { allocation: self.own(pointer, function!(cuMemFreeHost(_))?), bytes })
+            driver!(cuMemHostGetDevicePointer_v2(&mut device_address, pointer, 0))?;
+            Ok(Pinned { allocation, device_address, bytes })
         }
     }
 

@@ -16,12 +16,13 @@ mod memory;
 mod stream;
 mod tensor_map;
 
+pub use context::Context;
 pub use event::Event;
 pub use launch::{Function, Graph, Grid, Module};
 use library::check;
 pub use memory::{Memory, Pinned};
 pub use stream::Stream;
-pub use tensor_map::{Boxes, tensor_map};
+pub use tensor_map::{Boxes, TensorMap, tensor_map};
 
 /// The CUDA version that the calls below need, as 1000 · major + 10 · minor.
 const OLDEST_DRIVER: i32 = 12_000;

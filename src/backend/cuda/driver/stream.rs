@@ -4,10 +4,10 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 
 use super::context::Context;
-use super::library::check;
+use super::library::{Status, check};
 use crate::error::Result;
 
 /// A stream on a device's primary context. All of an engine's work goes through it, in order.
@@ -21,7 +21,7 @@ unsafe impl Send for Stream {}
 // SAFETY: as above; the driver locks internally.
 unsafe impl Sync for Stream {}
 
-pub(super) type Destroy<T> = unsafe extern "C" fn(T) -> CUresult;
+pub(super) type Destroy<T> = unsafe extern "C" fn(T) -> Status;
 
 /// A driver object that is destroyed when dropped.
 pub struct Owned<T: Copy> {
@@ -85,9 +85,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if self.bind().and_then(|()| self.synchronize()).is_err() {
-            self.context.stop_keeping();
-        }
+        let _ = self.bind().and_then(|()| self.synchronize());
         // SAFETY: everything that uses the stream holds it, so nothing does any more.
         let _ = unsafe { driver!(cuStreamDestroy_v2(self.raw)) };
     }
@@ -95,7 +93,7 @@ impl Drop for Stream {
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        // A failure here means that the context is lost, which the call that met it has reported.
+        // A failure here means that a kernel has faulted, which the call that met it has reported.
         if self.stream.bind().is_ok() {
             let _ = self.stream.synchronize();
             // SAFETY: the object is ours, and no work that uses it is left.

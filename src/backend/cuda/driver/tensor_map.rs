@@ -21,20 +21,24 @@ pub enum Boxes {
     Store,
 }
 
+/// A `CUtensorMap`, aligned as CUDA 13 has it.
+#[repr(C, align(128))]
+pub struct TensorMap(sys::CUtensorMap);
+
 /// A tensor map of `matrix`; all zeros for a null one, which no kernel touches.
-pub fn tensor_map(matrix: &Matrix, boxes: Boxes) -> Result<sys::CUtensorMap> {
+pub fn tensor_map(matrix: &Matrix, boxes: Boxes) -> Result<TensorMap> {
     let (box_size, swizzle) = match boxes {
         Boxes::Load => ([64, 64], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B),
         Boxes::NarrowLoad => ([32, 64], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B),
         Boxes::ShortLoad => ([64, 32], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B),
         Boxes::Store => ([32, 16], sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B),
     };
-    let mut map = sys::CUtensorMap { opaque: [0; 16] };
+    let mut map = TensorMap(sys::CUtensorMap { opaque: [0; 16] });
     if matrix.data != 0 {
         // SAFETY: the arrays have the lengths that rank 2 asks for, and the device address is only recorded.
         unsafe {
             driver!(cuTensorMapEncodeTiled(
-                &mut map,
+                &mut map.0,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
                 2,
                 matrix.data as *mut c_void,

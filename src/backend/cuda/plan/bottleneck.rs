@@ -2,13 +2,14 @@
 
 use super::planner::{Planner, row_bytes};
 use crate::backend::cuda::abi::{ActivateArgs, BottleneckArgs, padded};
-use crate::backend::cuda::blocks::{Block, TILE_ROWS, tile_count};
+use crate::backend::cuda::blocks::{Block, Fusion};
+use crate::backend::cuda::driver::Grid;
 use crate::backend::cuda::kernels::Kernel;
 use crate::backend::profile::{Pass, Work};
 use crate::tensor::Field;
 
 impl Planner<'_> {
-    pub(super) fn bottleneck(&mut self, block: &Block) {
+    pub(super) fn bottleneck(&mut self, block: &Block, fusion: Fusion) {
         let [narrow, middle, widen] = &block.layers;
         let input = self.buffers[narrow.input];
         let rows = self.batch_rows();
@@ -29,7 +30,7 @@ impl Planner<'_> {
             widen: ActivateArgs { gate: widen.gate.into(), ..self.activate(&widen.emit) },
         };
 
-        let tiles = |rows: usize| tile_count(rows, weights[1].taps);
+        let tiles = |rows: usize| fusion.tile_count(rows, weights[1].taps);
         let values: usize = weights.iter().map(|weights| weights.len(Field::Matrix)).sum();
         let mut padded_values = 0;
         for operand in operands {
@@ -37,18 +38,23 @@ impl Planner<'_> {
             let depth = (operand.columns as usize).next_multiple_of(64);
             padded_values += outputs * depth;
         }
-        // The narrow layer reads the input once for every 256 of its outputs. A skip that is the input counts once.
-        let input_bytes = TILE_ROWS * row_bytes(&[input]) * operands[0].rows as usize / 256;
+        let cluster = block.cluster_blocks(self.context.network);
+        let (grid, input_reads) = match fusion {
+            // The narrow layer reads the input once for every 256 of its outputs.
+            Fusion::Tiles => (self.grid(tiles(rows.capacity), 1).into(), operands[0].rows as usize / 256),
+            Fusion::Clusters => (Grid { blocks: tiles(rows.capacity) * cluster, cluster }, cluster),
+        };
+        let input_bytes = fusion.tile_rows() * row_bytes(&[input]) * input_reads;
+        // A skip that is the input counts once.
         let other_input = if args.widen.skip.data == input.data { 0 } else { 2 * weights[0].inputs };
         let bytes_per_tile = 2 * padded_values + input_bytes;
         let work = Work {
             flops: 2 * (rows.tokens * values) as u64,
-            issued_flops: 2 * (tiles(rows.live) * TILE_ROWS * padded_values) as u64,
+            issued_flops: 2 * (tiles(rows.live) * fusion.tile_rows() * padded_values) as u64,
             bytes: (2 * values + rows.tokens * (other_input + args.widen.row_bytes())) as u64,
             issued_bytes: (tiles(rows.live) * bytes_per_tile + rows.live * args.widen.row_bytes()) as u64,
         };
-        let kernel = Kernel::Bottleneck(args, [input, operands[0], operands[1], operands[2]]);
-        let grid = self.grid(tiles(rows.capacity), 1);
+        let kernel = Kernel::Bottleneck(fusion, args, [input, operands[0], operands[1], operands[2]]);
         self.push(kernel, grid, Some(narrow.weights), Pass::Forward, work);
     }
 }

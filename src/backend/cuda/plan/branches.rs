@@ -1,38 +1,67 @@
 //! Launches that run side by side.
 //!
-//! Branch 0 is the main one. A side branch starts after all that the main one has been given so far, so it is planned
-//! before the main branch's launches that are to run beside it. All side branches join at once.
+//! Branch 0 is the main one. A fork starts after all that the main branch has been given so far, so it is planned
+//! before the main branch's launches that are to run beside it. Forks take the side branches in turn, and all join at
+//! once.
 
 use crate::backend::cuda::abi::Address;
+use crate::backend::cuda::parameters::BRANCHES;
 
-pub(super) const MAIN: usize = 0;
+const MAIN: usize = 0;
 
 #[derive(Default)]
 pub(super) struct Branches {
     /// Where launches go now.
     pub current: usize,
-    /// Whether the current branch has had no launch yet.
-    pub is_new: bool,
-    /// How many side branches have not been joined.
-    pub open: usize,
-    /// How many have been joined since the main branch's last launch, which has therefore not waited for them.
-    pub joined: usize,
+    /// Whether the current fork has had no launch yet.
+    is_new: bool,
+    /// How many forks have not been joined.
+    open: usize,
+    /// Each branch's latest launch, unless that has been joined.
+    latest: [Option<usize>; BRANCHES],
+    /// The launches that have been joined since the main branch's last, which has therefore not waited for them.
+    joined: Vec<usize>,
     /// Memory that a branch is done with, and that one beside it must not be given.
-    pub held: Vec<Address>,
+    held: Vec<Address>,
 }
 
 impl Branches {
-    /// The other branches whose latest launches the next one must wait for.
-    pub fn take_dependencies(&mut self) -> Vec<usize> {
+    pub fn fork(&mut self) {
+        assert_eq!(self.current, MAIN);
+        self.current = 1 + self.open % (BRANCHES - 1);
+        self.open += 1;
+        self.is_new = true;
+    }
+
+    pub fn return_to_main(&mut self) {
+        self.current = MAIN;
+    }
+
+    /// Later launches wait for all forks. Returns the memory that is free from then on.
+    pub fn join(&mut self) -> Vec<Address> {
+        self.joined.extend(self.latest[MAIN + 1..].iter_mut().filter_map(Option::take));
+        self.open = 0;
+        std::mem::take(&mut self.held)
+    }
+
+    /// Returns memory that the launches so far are the last to use, unless it has to wait for the join.
+    pub fn release(&mut self, address: Address) -> Option<Address> {
+        if self.open == 0 {
+            return Some(address);
+        }
+        self.held.push(address);
+        None
+    }
+
+    /// Adds the plan's launch of this index, and returns those on other branches that it must wait for.
+    pub fn add(&mut self, launch: usize) -> Vec<usize> {
+        self.latest[self.current] = Some(launch);
         if self.current == MAIN {
-            let joined = std::mem::take(&mut self.joined);
-            return (1..=joined).collect();
+            std::mem::take(&mut self.joined)
+        } else if std::mem::take(&mut self.is_new) {
+            self.latest[MAIN].iter().chain(&self.joined).copied().collect()
+        } else {
+            Vec::new()
         }
-        if !self.is_new {
-            return Vec::new();
-        }
-        // A new branch follows the main one, and those that the main one has joined but not yet waited for.
-        self.is_new = false;
-        (MAIN..=self.joined).filter(|&other| other != self.current).collect()
     }
 }

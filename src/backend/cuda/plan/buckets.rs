@@ -1,23 +1,16 @@
-//! The all-reduces of a plan, each of which sums one bucket of the gradient over ranks.
+//! What a plan exchanges with other ranks: each bucket of the gradient, and Muon's results.
 
 use crate::backend::cuda::abi::Address;
 use crate::backend::cuda::nccl::Operation;
 
-/// An all-reduce in place.
+/// A collective in place.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Reduction {
+pub struct Collective {
     /// How many launches come before it.
     pub after: usize,
     pub address: Address,
     pub count: usize,
     pub operation: Operation,
-}
-
-#[derive(Default)]
-pub struct Reductions {
-    pub arrays: Vec<Reduction>,
-    /// The first launch that reads their results.
-    pub needed_by: usize,
-    /// The values at the end of the gradients that are in a bucket.
-    pub(super) reduced: usize,
+    /// Whether the next launch waits for it, and so for those before it.
+    pub is_awaited: bool,
 }

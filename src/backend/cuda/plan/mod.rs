@@ -1,6 +1,8 @@
 //! Turns a program into a list of launches over an arena. It touches no device, so plans can be inspected anywhere.
 
 mod bottleneck;
+#[cfg(test)]
+mod branch_tests;
 mod branches;
 mod buckets;
 mod cluster;
@@ -15,24 +17,26 @@ mod reduce;
 mod softmax;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod update;
 
 use std::collections::HashMap;
 
 use branches::Branches;
-pub use buckets::Reductions;
+pub use buckets::Collective;
 use planner::Planner;
-pub use planner::{Context, PlanIo};
+pub use planner::{Context, MailboxAddresses, PlanIo};
 pub use reduce::reserved_sms;
-pub use update::pack_launch;
+pub use update::{catch_up_launch, pack_launch};
 
-use super::abi::{Address, Matrix, Report, padded};
+use super::abi::{Address, Matrix, padded};
 use super::arena::Arena;
 use super::kernels::Launch;
 use super::layout::{Layout, Task};
 use super::packing::Packing;
 use super::parameters::Addresses;
 use super::parts::Parts;
+use super::stacks::Stacks;
 use super::states::StateLayout;
 use super::target::Target;
 use super::upload::Upload;
@@ -44,7 +48,7 @@ pub const NOWHERE: Address = 1 << 20;
 
 pub struct Plan {
     pub launches: Vec<Launch>,
-    pub reductions: Reductions,
+    pub collectives: Vec<Collective>,
     pub arena_bytes: usize,
     pub io: PlanIo,
 }
@@ -56,9 +60,10 @@ pub fn plan(context: Context, layout: &Layout, base: Address) -> Plan {
     let upload = Upload::new(&shape);
     let mut arena = Arena::new(base);
     let upload_at = arena.take(upload.bytes);
-    let result_bytes = if shape.task.learns() { size_of::<Report>() } else { 4 * shape.rows };
-    let result = arena.take(result_bytes);
-    let io = PlanIo { upload, parts: [Parts::Fixed(1); _], result, result_bytes, logits: 0 };
+    // Training's kernels also read their result, which the host's memory would be slow for.
+    let mailbox = context.mailbox.filter(|_| shape.has_few_rows() && !shape.task.learns());
+    let result = mailbox.map_or_else(|| arena.take(shape.result_bytes()), |mailbox| mailbox.result);
+    let io = PlanIo { upload, parts: [Parts::Fixed(1); _], result, uses_mailbox: mailbox.is_some(), logits: 0 };
     let buffers = vec![Matrix::default(); program.buffers.len()];
     let sm_count = (context.target.sm_count - reserved_sms(context.target)).max(1);
     let beside_nccl = &Target { sm_count, ..context.target.clone() };
@@ -71,13 +76,17 @@ pub fn plan(context: Context, layout: &Layout, base: Address) -> Plan {
         upload_at,
         io,
         launches: Vec::new(),
-        reductions: Reductions::default(),
+        collectives: Vec::new(),
+        reduced_values: 0,
         branches: Branches::default(),
         beside_nccl,
         buffers,
         scratch: Vec::new(),
         lstms: HashMap::new(),
     };
+    if let Some(mailbox) = mailbox {
+        planner.fetch_upload(mailbox.upload);
+    }
     match shape.task {
         Task::Distribution { tail } => planner.distribution(tail),
         Task::Advance | Task::Score => planner.whole_program(),
@@ -89,7 +98,7 @@ pub fn plan(context: Context, layout: &Layout, base: Address) -> Plan {
     Plan {
         arena_bytes: planner.arena.bytes(),
         launches: planner.launches,
-        reductions: planner.reductions,
+        collectives: planner.collectives,
         io: planner.io,
     }
 }
@@ -98,8 +107,16 @@ pub fn plan(context: Context, layout: &Layout, base: Address) -> Plan {
 pub fn plan_without_device(network: &Network, target: &Target, layout: &Layout) -> (Plan, Packing) {
     let packing = Packing::new(network);
     let states = StateLayout::new(network);
-    let addresses = Addresses::default();
-    let context = Context { network, packing: &packing, states: &states, target, addresses, lists_candidates: false };
+    let context = Context {
+        network,
+        packing: &packing,
+        states: &states,
+        target,
+        stacks: &Stacks::new(network, &packing, 0, 1),
+        addresses: Addresses::default(),
+        mailbox: Some(MailboxAddresses { upload: NOWHERE, result: NOWHERE }),
+        lists_candidates: false,
+    };
     (plan(context, layout, NOWHERE), packing)
 }
 
@@ -107,28 +124,32 @@ impl Planner<'_> {
     fn whole_program(&mut self) {
         let fused_ops = self.program.fused_ops.clone();
         let last_uses = self.program.last_uses();
+        let mut prefetch_at = self.when_to_prefetch();
         let mut next = 0;
         while next < fused_ops.len() {
             let first = next;
-            if let Some(block) = self.layout.blocks.iter().find(|block| block.first_op == first) {
+            if prefetch_at.take_if(|at| *at <= first).is_some() {
+                self.prefetch_head();
+            }
+            let block = self.layout.blocks.iter().find(|block| block.first_op == first);
+            if let Some((block, fusion)) = block.zip(self.shape.fusion) {
                 next += block.layers.len();
                 // Only the last layer's results reach memory.
                 self.allocate_results(&fused_ops[next - 1]);
-                self.bottleneck(block);
+                self.bottleneck(block, fusion);
             } else {
                 next += 1;
                 self.allocate_results(&fused_ops[first]);
                 self.fused_op(&fused_ops[first]);
             }
-            for address in self.scratch.drain(..) {
-                self.arena.release(address);
-            }
+            let mut dead = std::mem::take(&mut self.scratch);
             for (buffer, last_use) in self.buffers.iter().zip(&last_uses) {
                 // The buffers inside a block were never allocated.
                 if (first..next).contains(last_use) && buffer.data != 0 {
-                    self.arena.release(buffer.data);
+                    dead.push(buffer.data);
                 }
             }
+            dead.into_iter().for_each(|address| self.release(address));
             if self.shape.reduces {
                 self.reduce_finished(&fused_ops[next..]);
             }

@@ -2,16 +2,17 @@
 
 use std::collections::HashMap;
 
-use super::branches::{Branches, MAIN};
-use super::buckets::Reductions;
+use super::branches::Branches;
+use super::buckets::Collective;
 use crate::backend::cuda::abi::{ActivateArgs, Address, BackpropArgs, Matrix, RowKeys};
 use crate::backend::cuda::arena::Arena;
 use crate::backend::cuda::driver::Grid;
 use crate::backend::cuda::kernels::{Kernel, Launch};
 use crate::backend::cuda::layout::{History, Layout, PlanShape, Task};
 use crate::backend::cuda::packing::Packing;
-use crate::backend::cuda::parameters::{Addresses, BRANCHES};
+use crate::backend::cuda::parameters::Addresses;
 use crate::backend::cuda::parts::Parts;
+use crate::backend::cuda::stacks::Stacks;
 use crate::backend::cuda::states::StateLayout;
 use crate::backend::cuda::target::Target;
 use crate::backend::cuda::tiles::TICKETS;
@@ -28,9 +29,18 @@ pub struct Context<'a> {
     pub packing: &'a Packing,
     pub states: &'a StateLayout,
     pub target: &'a Target,
+    pub stacks: &'a Stacks,
     pub addresses: Addresses,
+    /// The host's end of the upload and the result, if kernels can reach it.
+    pub mailbox: Option<MailboxAddresses>,
     /// Whether each launch's description is to list the other ways to run it.
     pub lists_candidates: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct MailboxAddresses {
+    pub upload: Address,
+    pub result: Address,
 }
 
 /// What the host needs to feed a plan and read its results.
@@ -42,7 +52,8 @@ pub struct PlanIo {
     pub parts: [Parts; 1 + MAX_TAILS],
     /// The result is one log-probability per row, a `Report`, or a distribution's log-sums.
     pub result: Address,
-    pub result_bytes: usize,
+    /// Whether the plan itself reads and writes the mailbox, so that no copies go with it.
+    pub uses_mailbox: bool,
     /// A distribution's f32 logits.
     pub logits: Address,
 }
@@ -70,7 +81,9 @@ pub(super) struct Planner<'a> {
     pub upload_at: Address,
     pub io: PlanIo,
     pub launches: Vec<Launch>,
-    pub reductions: Reductions,
+    pub collectives: Vec<Collective>,
+    /// The values at the end of the gradients that are in a bucket.
+    pub reduced_values: usize,
     pub branches: Branches,
     /// This takes the place of the context's target once a reduction has started.
     pub beside_nccl: &'a Target,
@@ -101,12 +114,12 @@ impl Planner<'_> {
         work: Work,
     ) -> &mut KernelTime {
         let layer = layer.map_or("", |id| &self.context.network.weights[id].name);
-        let waits_for = self.branches.take_dependencies();
-        // The driver documents the overlap only with the kernel in front on the same stream. The first launch follows a
-        // copy instead. Beside NCCL, a kernel that starts early would sit on the SMs that are left to it.
+        let waits_for = self.branches.add(self.launches.len());
+        // The driver documents the overlap only with the kernel in front on the same stream. The first launch has
+        // none. Beside NCCL, a kernel that starts early would sit on the SMs that are left to it.
         let follows_own_kernel = !self.launches.is_empty() && waits_for.is_empty();
         let description = KernelTime {
-            dependent: self.context.target.dependent_launch && follows_own_kernel && !self.shape.reduces,
+            dependent: self.context.target.abilities.dependent_launch && follows_own_kernel && !self.shape.reduces,
             branch: self.branches.current,
             ..KernelTime::new(kernel.name(), layer, pass, work)
         };
@@ -227,31 +240,23 @@ impl Planner<'_> {
         if !forks {
             return launches(self);
         }
-        assert!(self.branches.current == MAIN && self.branches.open + 1 < BRANCHES);
-        self.branches.open += 1;
-        self.branches.current = self.branches.open;
-        self.branches.is_new = true;
+        self.branches.fork();
         let result = launches(self);
-        self.branches.current = MAIN;
+        self.branches.return_to_main();
         result
     }
 
     /// Later launches wait for all side branches.
     pub(super) fn join(&mut self) {
-        let Branches { open, joined, held, .. } = &mut self.branches;
-        *joined = (*joined).max(*open);
-        *open = 0;
-        for address in held.drain(..) {
+        for address in self.branches.join() {
             self.arena.release(address);
         }
     }
 
     /// Frees memory that the launches so far are the last to use.
     pub(super) fn release(&mut self, address: Address) {
-        if self.branches.open > 0 {
-            self.branches.held.push(address);
-        } else {
-            self.arena.release(address);
+        if let Some(free) = self.branches.release(address) {
+            self.arena.release(free);
         }
     }
 

@@ -1,11 +1,11 @@
 //! Launches of the matrix product: the tile, the split, and an account of the work.
 
-use super::planner::{Planner, Rows, row_bytes, traffic};
+use super::planner::{Planner, Rows, row_bytes};
 use crate::backend::cuda::abi::{Address, BackpropArgs, Gemm, Matrix, WgradArgs};
 use crate::backend::cuda::cost::{Estimate, Problem};
 use crate::backend::cuda::driver::Grid;
 use crate::backend::cuda::kernels::{Epilogue, Kernel};
-use crate::backend::cuda::target::Tiling;
+use crate::backend::cuda::target::{Target, Tiling};
 use crate::backend::cuda::tiles::{Form, MainLoop, ProductKind, Tile};
 use crate::backend::profile::{KernelTime, Pass, Variants, Work};
 use crate::backend::tuning::Choice;
@@ -85,8 +85,7 @@ impl Planner<'_> {
         self.launch(product, Epilogue::Wgrad(args));
     }
 
-    /// Launches both gradients of a layer, from that of its pre-activations. Neither reads what the other writes, so
-    /// the second can fill the SMs that the first one's last wave leaves idle.
+    /// Launches both gradients of a layer, from that of its pre-activations.
     pub(super) fn backward_products(
         &mut self,
         weights: WeightsId,
@@ -95,12 +94,31 @@ impl Planner<'_> {
         input: Matrix,
         backprop: BackpropArgs,
     ) {
-        let wgrad = self.wgrad(weights, rows, gradient, input);
-        let dgrad = self.dgrad(ProductKind::ConvDgrad, weights, rows, gradient);
-        let forks = self.forks(|| wgrad.estimate().gains_from_company(&dgrad.estimate(), self.context.target.sm_count));
+        self.launch_both(self.both_gradients(weights, rows, gradient, input), backprop);
+    }
+
+    /// Chooses the tiles of wgrad and dgrad.
+    pub(super) fn both_gradients(
+        &self,
+        weights: WeightsId,
+        rows: Rows,
+        gradient: Matrix,
+        input: Matrix,
+    ) -> [Product; 2] {
+        [self.wgrad(weights, rows, gradient, input), self.dgrad(ProductKind::ConvDgrad, weights, rows, gradient)]
+    }
+
+    /// Neither reads what the other writes, so dgrad can fill the SMs that wgrad's last wave leaves idle. A brief wgrad
+    /// is not even joined, since only the update needs it, and so a small model's chain of launches is its dgrads alone.
+    pub(super) fn launch_both(&mut self, [wgrad, dgrad]: [Product; 2], backprop: BackpropArgs) {
+        let sm_count = self.context.target.sm_count;
+        let is_brief = wgrad.estimate().is_brief(sm_count);
+        let forks = self.forks(|| is_brief || wgrad.estimate().gains_from_company(&dgrad.estimate(), sm_count));
         self.aside(forks, |planner| planner.launch_wgrad(&wgrad));
-        self.launch(&Product { has_company: forks, ..dgrad }, Epilogue::Backprop(backprop));
-        self.join();
+        self.launch(&Product { has_company: forks && !is_brief, ..dgrad }, Epilogue::Backprop(backprop));
+        if !is_brief {
+            self.join();
+        }
     }
 
     fn backward(&self, kind: ProductKind, weights: WeightsId, rows: Rows, a: Matrix, b: Matrix) -> Product {
@@ -117,7 +135,7 @@ impl Planner<'_> {
         let key = self.key(kind.stem(), weights, rows);
         let (tile, splits) = self.context.target.choose(&typical, max_rows, &key);
         let tap_pitch = self.context.packing.placements[weights].tap_pitch as i32;
-        let gemm = Gemm { tokens: rows.span, tap_pitch, splits: splits as i32, ..gemm };
+        let gemm = Gemm { tokens: rows.span, settings: self.settings(), tap_pitch, splits: splits as i32, ..gemm };
         Product { tile, gemm, weights, kind, learns, rows, has_company: false }
     }
 
@@ -132,31 +150,6 @@ impl Planner<'_> {
         self.push_product(product, epilogue, pass, work).variants = Some(variants);
     }
 
-    /// Launches a product of two matrices of the update of `weights`. A forward epilogue takes `a · bᵀ`, and a backward
-    /// one `a · b`. No tuning table knows these, so the formula picks their tiles.
-    pub(super) fn multiply_for_update(
-        &mut self,
-        weights: WeightsId,
-        rows: Rows,
-        a: Matrix,
-        b: Matrix,
-        epilogue: Epilogue,
-    ) {
-        let kind = epilogue.kind();
-        let columns = if kind.form() == Form::Forward { b.rows } else { b.columns };
-        let gemm = Gemm { a, b, tokens: rows.span, columns, taps: 1, tap_pitch: b.pitch, ..Gemm::default() };
-        // Their epilogues have no dropout and keep no pre-activations, as in scoring.
-        let problem = problem(kind, false, &gemm, rows.capacity);
-        let (tile, splits) = self.context.target.choose(&problem, rows.capacity, &self.key("muon", weights, rows));
-        let gemm = Gemm { splits: splits as i32, ..gemm };
-        let product = Product { tile, gemm, weights, kind, learns: false, rows, has_company: self.branches.open > 0 };
-        let flops = 2 * (problem.rows * problem.columns * problem.depth) as u64;
-        let bytes = a.bytes() + b.bytes() + Matrix::ELEMENT_BYTES * problem.rows * problem.columns;
-        let work = Work { flops, issued_flops: flops, ..traffic(bytes, bytes) };
-        // A product may load its right operand before it waits, and here that is the result of the launch before.
-        self.push_product(&product, epilogue, Pass::Update, work).dependent = false;
-    }
-
     fn push_product(&mut self, product: &Product, epilogue: Epilogue, pass: Pass, work: Work) -> &mut KernelTime {
         let Product { tile, gemm, weights, kind, rows, .. } = *product;
         assert_eq!(kind, epilogue.kind());
@@ -168,7 +161,7 @@ impl Planner<'_> {
             // Only later launches can be given this memory.
             self.release(partials);
         }
-        self.push(kernel, product.grid(jobs, self.context.target.sm_count), Some(weights), pass, work)
+        self.push(kernel, product.grid(jobs, self.context.target), Some(weights), pass, work)
     }
 
     fn variants(&self, product: &Product) -> Variants {
@@ -200,6 +193,7 @@ impl Planner<'_> {
             Epilogue::Activate(args) => args.row_bytes(),
             Epilogue::Backprop(args) => args.row_bytes(),
             Epilogue::Wgrad(_) => 0,
+            Epilogue::MuonSymmetric(_) | Epilogue::MuonApply(_) => unreachable!("Muon counts its own work"),
             Epilogue::Logits(args) => row_bytes(&[args.exponentials]) + 8 * args.part_count as usize,
             // The cells are f32, read and written.
             Epilogue::LstmForward(args) => row_bytes(&[args.preactivations]) + 6 * row_bytes(&[args.output]),
@@ -243,13 +237,13 @@ impl Product {
         self.problem(self.rows.typical).estimate(self.tile, self.gemm.splits as usize)
     }
 
-    fn grid(&self, jobs: usize, sm_count: usize) -> Grid {
+    fn grid(&self, jobs: usize, target: &Target) -> Grid {
+        let cluster = self.tile.cluster(self.gemm.splits as usize);
         if self.tile.main_loop == MainLoop::FewTokens {
-            return Grid { blocks: jobs, cluster: self.gemm.splits as usize };
+            return Grid { blocks: jobs, cluster };
         }
-        let cluster = self.tile.blocks();
         let loops = self.tile.is_persistent() && !self.has_company;
-        let clusters = if loops { jobs.min(sm_count / cluster) } else { jobs };
+        let clusters = if loops { jobs.min(target.resident_clusters(cluster)) } else { jobs };
         Grid { blocks: clusters.max(1) * cluster, cluster }
     }
 

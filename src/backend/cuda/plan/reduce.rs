@@ -3,10 +3,10 @@
 //! The backward pass finishes the flat array of gradients from its end, so a bucket is a range that ends where the last
 //! one began. Buckets depend on the network alone.
 
-use super::buckets::Reduction;
+use super::buckets::Collective;
 use super::planner::Planner;
 use crate::backend::cuda::abi::{Address, Report};
-use crate::backend::cuda::nccl::Operation;
+use crate::backend::cuda::nccl::{Operation, blocks_set_by_environment};
 use crate::backend::cuda::target::Target;
 use crate::tape::program::FusedOp;
 use crate::tape::{Network, WeightsId};
@@ -18,7 +18,7 @@ const SMALL_MODEL_BUCKETS: usize = 8;
 
 /// The SMs that are left to NCCL. A persistent grid that counted on one of them would run a second wave.
 pub fn reserved_sms(target: &Target) -> usize {
-    (target.sm_count / 16).max(1)
+    (target.sm_count / 16).max(blocks_set_by_environment()).clamp(1, target.sm_count.div_ceil(2))
 }
 
 /// The last of the weights whose gradients `fused` writes.
@@ -49,11 +49,11 @@ impl Planner<'_> {
             Some(placement) => placement.matrix,
             None => packing.values,
         };
-        let count = packing.values - self.reductions.reduced - start;
+        let count = packing.values - self.reduced_values - start;
         let enough = if remaining.is_empty() { 1 } else { BUCKET_VALUES.min(packing.values / SMALL_MODEL_BUCKETS) };
         if count >= enough {
-            self.reduce(self.context.addresses.gradients + 4 * start as u64, count, Operation::SumF32);
-            self.reductions.reduced += count;
+            self.exchange(self.context.addresses.gradients + 4 * start as u64, count, Operation::SumF32);
+            self.reduced_values += count;
             self.context.target = self.beside_nccl;
         }
     }
@@ -61,13 +61,19 @@ impl Planner<'_> {
     /// Reduces what else the update reads: which slabs of an embedding have a gradient, and the loss, so that all ranks
     /// skip a step together.
     pub(super) fn reduce_flags_and_loss(&mut self) {
-        self.reduce(self.context.addresses.touched, self.context.packing.slabs.len(), Operation::MaxI32);
-        self.reduce(self.io.result + std::mem::offset_of!(Report, loss) as u64, 1, Operation::SumF64);
-        self.reductions.needed_by = self.launches.len();
+        self.exchange(self.context.addresses.touched, self.context.packing.slabs.len(), Operation::MaxI32);
+        self.exchange(self.io.result + std::mem::offset_of!(Report, loss) as u64, 1, Operation::SumF64).is_awaited =
+            true;
     }
 
-    fn reduce(&mut self, address: Address, count: usize, operation: Operation) {
-        self.reductions.arrays.push(Reduction { after: self.launches.len(), address, count, operation });
+    pub(super) fn exchange(&mut self, address: Address, count: usize, operation: Operation) -> &mut Collective {
+        self.collectives.push_mut(Collective {
+            after: self.launches.len(),
+            address,
+            count,
+            operation,
+            is_awaited: false,
+        })
     }
 }
 
@@ -102,7 +108,7 @@ mod tests {
 
                 let mut end = packing.values;
                 let mut counts = Vec::new();
-                for bucket in plan.reductions.arrays.iter().filter(|array| array.operation == Operation::SumF32) {
+                for bucket in plan.collectives.iter().filter(|array| array.operation == Operation::SumF32) {
                     let start = bucket.address as usize / 4;
                     assert_eq!(start + bucket.count, end);
                     for launch in plan.launches[bucket.after..].iter().filter(|l| l.description.pass == Pass::Wgrad) {

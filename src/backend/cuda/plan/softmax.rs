@@ -3,18 +3,16 @@
 use super::cluster::ClusterPlan;
 use super::narrow_tail::MAX_NARROW_WIDTH;
 use super::planner::{Planner, Rows, gradient_into, row_bytes, store_into, traffic};
+use super::product::Product;
 use crate::backend::cuda::abi::*;
 use crate::backend::cuda::kernels::{Epilogue, Kernel};
 use crate::backend::cuda::layout::Task;
 use crate::backend::cuda::parts::Parts;
-use crate::backend::cuda::tiles::ProductKind;
+use crate::backend::cuda::tiles::{ProductKind, SCALING_TILE};
 use crate::backend::cuda::upload::Count;
 use crate::backend::profile::Pass;
 use crate::tape::WeightsId;
 use crate::tape::program::{Backprop, Buffer};
-
-/// Up to here no cluster fills the GPU with work, so the head and the tails run side by side.
-const FEW_ROWS: usize = 256;
 
 /// What a cluster's forward pass leaves for its backward pass.
 enum Kept {
@@ -42,7 +40,8 @@ impl Planner<'_> {
             let slot_rows = self.uploaded(|upload| upload.slot_rows, 0);
             self.pointwise_forward(rows, input, slot_rows, store_into(gathered));
         }
-        let forks = self.forks(|| self.shape.rows <= FEW_ROWS);
+        // With few rows no cluster fills the GPU, so the head and the tails run side by side.
+        let forks = self.forks(|| self.shape.has_few_rows());
         let mut tails = Vec::new();
         for index in 0..softmax.tails.len() {
             if self.shape.tail_rows[index] > 0 {
@@ -207,16 +206,25 @@ impl Planner<'_> {
                 self.narrow_backward(cluster, NarrowTailArgs { hidden_gradient: backprop.sum, ..args })
             }
             Kept::Exponentials { exponentials, part_columns } => {
-                let args = LogitGradientArgs {
-                    scores,
-                    settings: self.settings(),
-                    part_columns: part_columns as i32,
-                    exponentials,
-                };
-                let work = traffic(0, 2 * rows.live * row_bytes(&[exponentials]));
-                let grid = self.grid(rows.capacity, 32);
+                let mut products = self.both_gradients(weights, rows, exponentials, scores.hidden);
+                let part_columns = part_columns as i32;
+                let settings = self.settings();
+                let mut args = LogitGradientArgs { scores, settings, part_columns, exponentials, part_scales: 0 };
+                let mut grid = self.grid(rows.capacity, 32);
+                let mut row_traffic = 2 * row_bytes(&[exponentials]);
+                // On this tile the products scale the exponentials themselves, all but the part with the target.
+                if products.iter().all(|product| product.tile.name == SCALING_TILE) {
+                    let scale_bytes = size_of::<f32>() * self.io.parts[cluster.index].count(rows.live);
+                    args.part_scales = self.scratch_bytes(scale_bytes * rows.capacity);
+                    for Product { gemm, .. } in &mut products {
+                        *gemm = Gemm { part_scales: args.part_scales, part_columns, ..*gemm };
+                    }
+                    grid = self.grid(rows.capacity.div_ceil(8), 32);
+                    row_traffic = 3 * scale_bytes + 2 * Matrix::ELEMENT_BYTES * part_columns as usize;
+                }
+                let work = traffic(0, rows.live * row_traffic);
                 self.push(Kernel::SoftmaxGradient(args), grid, Some(weights), Pass::Dgrad, work);
-                self.backward_products(weights, rows, exponentials, scores.hidden, backprop);
+                self.launch_both(products, backprop);
             }
         }
     }

@@ -1,24 +1,19 @@
 //! What an H100 is given for the paper's models. None of it needs a GPU.
 
-use crate::backend::cuda::blocks::Blocks;
-use crate::backend::cuda::kernels::{Epilogue, Kernel, Launch};
-use crate::backend::cuda::layout::{Layout, Task};
-use crate::backend::cuda::plan::plan_without_device;
 use crate::backend::cuda::preview::{Preview, preview};
-use crate::backend::cuda::target::Target;
 use crate::backend::profile::KernelTime;
 use crate::backend::{Optimizer, Options, flops};
 use crate::bench::{Size, Tokens};
 use crate::data::Batch;
-use crate::model::Preset;
+use crate::model::{Config, Preset};
 use crate::tape::Network;
 
-fn network(preset: &str) -> Network {
+pub(super) fn network(preset: &str) -> Network {
     let preset = Preset::named(preset).unwrap();
     preset.config().network(preset.benchmark.vocab_size).unwrap()
 }
 
-fn batch(network: &Network, batch: usize, length: usize) -> Batch {
+pub(super) fn batch(network: &Network, batch: usize, length: usize) -> Batch {
     Tokens::new(network.vocab_size).batch(Size { batch, length })
 }
 
@@ -71,11 +66,45 @@ fn a_layer_is_three_products_and_no_other_pass() {
 }
 
 #[test]
-fn blocks_are_fused_for_scoring_many_tokens_only() {
+fn blocks_are_fused_for_scoring_many_tokens_or_few() {
     let network = network("gcnn-8b");
-    let fused =
-        |sequences, learns| count(&plan_for_h100(&network, &batch(&network, sequences, 20), learns).0, "bottleneck");
-    assert_eq!([fused(750, false), fused(1, false), fused(750, true)], [6, 0, 0]);
+    let fused = |sequences, learns| {
+        let (launches, _) = plan_for_h100(&network, &batch(&network, sequences, 20), learns);
+        [count(&launches, "bottleneck"), count(&launches, "bottleneck_cluster")]
+    };
+    assert_eq!([fused(750, false), fused(1, false)], [[6, 0], [6, 6]]);
+    assert_eq!([fused(100, false), fused(750, true)], [[0, 0]; 2]);
+}
+
+#[test]
+fn a_sentence_of_gcnn_8b_takes_22_launches_with_its_upload() {
+    let network = network("gcnn-8b");
+    let (launches, _) = plan_for_h100(&network, &batch(&network, 1, 21), false);
+    assert_eq!([count(&launches, "transfer_upload"), count(&launches, "transfer_prefetch")], [1, 1]);
+    assert!(launches.len() <= 22, "{}", launches.len());
+}
+
+#[test]
+fn muons_launches_do_not_grow_with_depth() {
+    let launches = |blocks: usize| {
+        let config = Config {
+            layers: format!("[P(192,3,96)]*{blocks}").parse().unwrap(),
+            ..Config::preset("ptb-fast").unwrap()
+        };
+        let network = config.network(10_000).unwrap();
+        preview(&network, &batch(&network, 100, 20), Some(Optimizer::Muon), &Options::default()).unwrap().launches
+    };
+    assert!(launches(6).len() <= 125, "{}", launches(6).len());
+    assert_eq!(count(&launches(24), "muon"), count(&launches(6), "muon"));
+}
+
+#[test]
+fn a_wide_head_is_never_rewritten() {
+    let network = network("gcnn-14");
+    let (launches, _) = plan_for_h100(&network, &batch(&network, 32, 1024), true);
+    let of_head = launches.iter().filter(|launch| launch.layer.ends_with(".head"));
+    let names: Vec<_> = of_head.map(|launch| launch.kernel.trim_end_matches("_sm90_128x256")).collect();
+    assert_eq!(names[1..], ["softmax_scales", "softmax_wgrad", "softmax_dgrad"]);
 }
 
 #[test]
@@ -108,7 +137,7 @@ fn only_the_first_launch_and_those_at_a_fork_or_join_are_not_dependent() {
     let (launches, _) = plan_for_h100(&network, &sentence, false);
     let softmax: Vec<_> =
         launches[launches.len() - 8..].iter().map(|launch| (launch.branch, launch.dependent)).collect();
-    let tails = [1, 2, 3].map(|branch| [(branch, false), (branch, true)]).concat();
+    let tails = [2, 3, 4].map(|branch| [(branch, false), (branch, true)]).concat();
     assert_eq!(softmax, [tails, vec![(0, true), (0, false)]].concat());
 }
 
@@ -119,63 +148,4 @@ fn a_sentence_runs_on_the_kernel_for_a_few_tokens_and_a_batchs_tail_on_wgmma() {
     assert_eq!(count(&launches, "conv_forward_gated_sm90_32x64"), count(&launches, "conv_forward_gated"));
     let (launches, _) = plan_for_h100(&network, &batch(&network, 750, 20), false);
     assert_eq!([count(&launches, "softmax_tail_score_sm90_128"), count(&launches, "softmax_tail_score_32")], [1, 1]);
-}
-
-/// The memory in the arena that a launch on a branch writes, as a start and a least length.
-fn written(launch: &Launch) -> Vec<(u64, usize)> {
-    let matrix = |matrix: crate::backend::cuda::abi::Matrix| (matrix.data, matrix.bytes());
-    match &launch.kernel {
-        Kernel::Product(_, gemm, epilogue) => {
-            let outputs = match epilogue {
-                Epilogue::Activate(args) => vec![matrix(args.plain)],
-                Epilogue::Backprop(args) => vec![matrix(args.sum), matrix(args.preactivation_gradient)],
-                Epilogue::Logits(args) => vec![matrix(args.exponentials), (args.parts, 8)],
-                Epilogue::Wgrad(_) | Epilogue::LstmForward(_) | Epilogue::LstmBackward(_) => vec![],
-            };
-            [outputs, vec![(gemm.partials, 4), (gemm.tickets, 4)]].concat()
-        }
-        Kernel::NarrowTail(_, args) | Kernel::HopperTail(_, args) => {
-            vec![(args.scores.parts, 8), (args.expectations, 4)]
-        }
-        other => panic!("{} is not expected beside another launch", other.name()),
-    }
-}
-
-/// The simulator runs one kernel at a time, so it would not see two branches share their partial sums or tickets.
-#[test]
-fn launches_that_run_side_by_side_write_different_memory() {
-    let network = network("gcnn-14");
-    for (hopper, sequences) in [(true, 1), (true, 8), (false, 1), (false, 8)] {
-        let target = Target { hopper, branches: Some(true), ..Target::h100() };
-        let task = Task::Learn { dropout: true, accumulate: false, update: Some(Optimizer::Nesterov) };
-        let batch = batch(&network, sequences, 200);
-        let layout = Layout::new(&network, &target, &Blocks::new(&network, &target), &batch, task, false);
-        let launches = plan_without_device(&network, &target, &layout).0.launches;
-
-        // A fork begins where a side branch follows the main one, and ends at the next launch that waits for it.
-        let is_aside = |index: usize| launches[index].description.branch > 0;
-        let mut compared = 0;
-        for first in (1..launches.len()).filter(|&index| is_aside(index) && !is_aside(index - 1)) {
-            let main = (first..).find(|&index| !is_aside(index)).unwrap();
-            let aside = &launches[first..main];
-            let beside = &launches[main];
-            let next_main = launches[main + 1..].iter().position(|launch| launch.description.branch == 0).unwrap();
-            let until_then = &launches[main + 1..=main + 1 + next_main];
-            let is_awaited = |branch| until_then.iter().any(|next| next.waits_for.contains(&branch));
-            assert!(aside.iter().all(|launch| is_awaited(launch.description.branch)));
-
-            for launch in aside {
-                let others =
-                    aside.iter().chain([beside]).filter(|other| other.description.branch != launch.description.branch);
-                for (other_start, other_bytes) in others.flat_map(written) {
-                    for (start, bytes) in written(launch).into_iter().filter(|&(start, _)| start != 0) {
-                        let is_apart = start + bytes as u64 <= other_start || other_start + other_bytes as u64 <= start;
-                        assert!(is_apart, "{:?}", launch.description);
-                        compared += 1;
-                    }
-                }
-            }
-        }
-        assert!(compared > 100);
-    }
 }

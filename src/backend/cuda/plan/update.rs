@@ -1,12 +1,12 @@
-//! The launches that end a backward pass, and the one that makes the bf16 copy after the host has written parameters.
+//! The launches that end a backward pass, and those that bring the parameters up to date outside a plan.
 
 use super::planner::{Planner, traffic};
 use crate::backend::Optimizer;
-use crate::backend::cuda::abi::UpdateArgs;
+use crate::backend::cuda::abi::{Address, BatchWords, Slab, UpdateArgs};
 use crate::backend::cuda::kernels::{Kernel, Launch};
 use crate::backend::cuda::packing::{Packing, Placement};
-use crate::backend::cuda::parameters::Addresses;
-use crate::backend::profile::{KernelTime, Pass, Work};
+use crate::backend::cuda::parameters::{Addresses, MOST_MISSED_UPDATES};
+use crate::backend::profile::{Pass, Work};
 use crate::tensor::Field;
 
 fn store_args(packing: &Packing, addresses: Addresses) -> UpdateArgs {
@@ -23,21 +23,42 @@ fn store_args(packing: &Packing, addresses: Addresses) -> UpdateArgs {
         touched,
         statistics,
         updates,
+        missed: addresses.missed,
+        history: addresses.history,
+        history_length: MOST_MISSED_UPDATES as i32,
         settings: 0,
         report: 0,
     }
 }
 
+/// Makes the bf16 copy after the host has written parameters.
 pub fn pack_launch(packing: &Packing, addresses: Addresses) -> Launch {
-    let kernel = Kernel::Update("pack", store_args(packing, addresses));
-    let description = KernelTime::new(kernel.name(), "", Pass::Update, Work::default());
-    Launch { kernel, grid: packing.slabs.len().into(), waits_for: Vec::new(), description }
+    Launch::alone(Kernel::Update("pack", store_args(packing, addresses)), packing.slabs.len())
+}
+
+/// Makes up for every update that a slab of an embedding has missed.
+pub fn catch_up_launch(packing: &Packing, addresses: Addresses) -> Launch {
+    Launch::alone(Kernel::EmbeddingCatchUp(store_args(packing, addresses), BatchWords::default()), packing.slabs.len())
 }
 
 impl Planner<'_> {
     pub(super) fn update_args(&self) -> UpdateArgs {
         let store = store_args(self.context.packing, self.context.addresses);
-        UpdateArgs { settings: self.settings(), report: self.io.result, ..store }
+        // Other ranks' words would have to catch up too, and all ranks together leave few slabs alone.
+        let missed = if self.shape.reduces { 0 } else { store.missed };
+        UpdateArgs { settings: self.settings(), report: self.io.result, missed, ..store }
+    }
+
+    /// The same for a kernel that takes only the slabs of one embedding.
+    pub(super) fn table_args(&self, table: &Placement) -> UpdateArgs {
+        let all = store_args(self.context.packing, self.context.addresses);
+        let skip = |array: Address, entry_bytes: usize| array + (table.slabs.start * entry_bytes) as u64;
+        UpdateArgs {
+            slabs: skip(all.slabs, size_of::<Slab>()),
+            touched: skip(all.touched, size_of::<u32>()),
+            missed: skip(all.missed, size_of::<u32>()),
+            ..all
+        }
     }
 
     /// How much of an embedding's gradient is in flagged slabs, if no two tokens share one.
@@ -47,6 +68,7 @@ impl Planner<'_> {
 
     /// Ends a backward pass: with the update, or by keeping its loss for the next pass.
     pub(super) fn end_pass(&mut self, update: Option<Optimizer>) {
+        self.join();
         let args = self.update_args();
         if self.accumulates() {
             self.push(Kernel::Update("add_loss", args), 1, None, Pass::Update, Work::default());
@@ -68,22 +90,17 @@ impl Planner<'_> {
         let mut step = Work::default();
         for (id, (weights, placement)) in network.weights.iter().zip(&self.context.packing.placements).enumerate() {
             // The true values are needed, and the padded ones are issued.
-            let values = weights.len(Field::Matrix);
-            let padded_values = placement.rows * placement.row_len();
-            let mut gradients = values;
-            let mut padded_gradients = padded_values;
+            let mut values = weights.len(Field::Matrix);
+            let mut padded_values = placement.rows * placement.row_len();
             let mut packed_bytes = 2;
             if !weights.role.is_multiplied() {
-                // An embedding has no bf16 copy, and a gradient only where it was looked up.
-                gradients = values.min(self.layout.tokens * weights.inputs);
-                padded_gradients = self.most_touched_values(placement);
+                // An embedding has no bf16 copy, and moves only where it was looked up.
+                values = values.min(self.layout.tokens * weights.inputs);
+                padded_values = self.most_touched_values(placement);
                 packed_bytes = 0;
             }
-            let sweep = |bytes_per_value: usize| {
-                let needed = 4 * gradients + bytes_per_value * values;
-                let issued = 4 * padded_gradients + bytes_per_value * padded_values;
-                traffic(needed, issued)
-            };
+            // Every sweep also reads the gradient.
+            let sweep = |bytes: usize| traffic((4 + bytes) * values, (4 + bytes) * padded_values);
             norms += sweep(if weights.normalized { 4 } else { 0 });
             // The values, and each array that the optimiser keeps, are read and written.
             if optimizer.orthogonalizes(network, id) {
