@@ -1,4 +1,4 @@
-"""Runs the cells of examples/gpu.ipynb at a toy size, in the current folder. It takes the wheel that they are to install."""
+"""Runs the cells of examples/gpu.ipynb at a toy size, in the current folder, with the wheel that it is given."""
 
 import json
 import os

@@ -84,7 +84,7 @@ FULL = Scale(
         "train-14b": model("train", "gcnn-14b", 32, 1024),
         "memory-14": model("train", "gcnn-14", 8, 1024),
     },
-    recipe=model("train", "ptb-fast", 48, 21),
+    recipe=model("train", "ptb-fast", 96, 21),
     tuned=["score-8b", "train-14"],
     shape_flags="",
     timing_flags="--seconds 1",
