@@ -141,7 +141,11 @@ fn the_doctor_runs_every_kernel_that_the_card_can_launch() {
     let mut options = gcnn::Options::default();
     options.device = gcnn::Device::Cuda(0);
     let mut checks = Vec::new();
-    gcnn::doctor::examine(&options, |check| Ok(checks.push(check))).unwrap();
+    gcnn::doctor::examine(&options, |check| {
+        checks.push(check);
+        Ok(())
+    })
+    .unwrap();
     assert!(checks.iter().all(|check| check.ok), "{:#?}", checks.iter().filter(|check| !check.ok).collect::<Vec<_>>());
 
     let launched: BTreeSet<String> = checks.into_iter().flat_map(|check| check.launched).collect();
