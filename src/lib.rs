@@ -35,6 +35,7 @@ mod stored;
 mod tape;
 mod tensor;
 mod text;
+mod threads;
 pub mod train;
 
 pub use backend::tuning::{Build, TuningInfo};

@@ -5,15 +5,14 @@
 
 use std::cell::Cell;
 use std::ops::ControlFlow;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use pyo3::prelude::*;
 
 use crate::errors::exception;
 
 static THREADS_INSIDE: AtomicUsize = AtomicUsize::new(0);
-static IS_FORKED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The library itself forks to start other ranks, and must not then wait for its own thread.
@@ -50,7 +49,6 @@ pub fn compute_with_pauses<T: Send>(
 ) -> PyResult<T> {
     let mut pauses = Pauses { inside: Some(Inside::enter(py)), raised: None };
     let result = py.detach(|| {
-        replace_lost_threads();
         let result = work(&mut pauses);
         pauses.inside = None;
         result
@@ -78,13 +76,6 @@ impl Pauses {
     }
 }
 
-/// rayon's threads stayed in the parent, and it would wait for them for ever. Here this thread is all of its pool.
-fn replace_lost_threads() {
-    if IS_FORKED.load(SeqCst) && rayon::current_thread_index().is_none() {
-        std::mem::forget(rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build());
-    }
-}
-
 #[cfg(unix)]
 pub fn watch_for_forks() {
     extern "C" fn before() {
@@ -92,11 +83,8 @@ pub fn watch_for_forks() {
             std::thread::sleep(std::time::Duration::from_micros(100));
         }
     }
-    extern "C" fn in_child() {
-        IS_FORKED.store(true, SeqCst);
-    }
-    // SAFETY: the handlers only sleep and use atomics, and Python never unloads a module.
-    unsafe { libc::pthread_atfork(Some(before), None, Some(in_child)) };
+    // SAFETY: the handler only sleeps and reads atomics, and Python never unloads a module.
+    unsafe { libc::pthread_atfork(Some(before), None, None) };
 }
 
 #[cfg(not(unix))]

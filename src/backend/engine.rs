@@ -5,44 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::profile::{KernelSamples, KernelTime, Pass, Selection};
+use super::step::check_share;
 use super::tuning::{Card, Tuning, TuningInfo};
 use super::{
-    Backend, Carried, DeviceInfo, Dropout, Learn, Optimizer, Options, PendingScores, Precision, Store, StoredWeights,
-    Update,
+    Backend, Carried, DeviceInfo, Dropout, Learn, Optimizer, Options, PendingScores, Precision, Step, Store,
+    StoredWeights,
 };
 use crate::data::{Batch, NO_TARGET};
-use crate::error::{Error, Result, ensure, ensure_setting};
+use crate::error::{Error, Result, ensure};
 use crate::random::derive;
 use crate::ranks::Team;
 use crate::tape::{Network, WeightsId};
 use crate::tensor::{Array, Field};
+use crate::threads::Limit;
 
 /// Keeps row counts, with the gaps that a backend may add, far inside 32 bits.
 pub(crate) const MAX_BATCH_ROWS: usize = 1 << 22;
-
-/// The settings of a training step. Start from `Step::default()`, the paper's optimiser without dropout.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Step {
-    /// How the gradient changes the parameters. A change of optimiser forgets what the last one has gathered.
-    pub optimizer: Optimizer,
-    /// The learning rate.
-    pub lr: f32,
-    /// The momentum of Nesterov's step, and of Muon's.
-    pub momentum: f32,
-    /// The rates at which AdamW's means of the gradient and of its square forget.
-    pub betas: [f32; 2],
-    /// AdamW multiplies the learning rate by this for the matrices that have a row for each word.
-    pub table_lr_scale: f32,
-    /// The largest gradient norm; 0 is no limit.
-    pub clip: f32,
-    /// Each step multiplies the parameters by `1 − lr · weight_decay`.
-    pub weight_decay: f32,
-    /// The share of channels that each dropout removes.
-    pub dropout: f32,
-    /// With the number of steps taken, it decides the dropout masks.
-    pub seed: u64,
-}
 
 /// What a training step measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,6 +70,8 @@ pub struct Engine {
     network: Arc<Network>,
     backend: Box<dyn Backend>,
     info: DeviceInfo,
+    /// The limit of [`Options::threads`], for drawing and transposing parameters on the host.
+    threads: Option<usize>,
     /// Stands for the parameters' present values on this device. No other engine ever has the same.
     version: u64,
     /// The updates submitted so far.
@@ -100,49 +80,6 @@ pub struct Engine {
     optimizer: Option<Optimizer>,
     /// For each pass that has not been collected, whether it is its step's last.
     uncollected: VecDeque<bool>,
-}
-
-impl Default for Step {
-    fn default() -> Step {
-        Step {
-            optimizer: Optimizer::Nesterov,
-            lr: 1.0,
-            momentum: 0.99,
-            betas: [0.9, 0.99],
-            table_lr_scale: 1.0,
-            clip: 0.1,
-            weight_decay: 0.0,
-            dropout: 0.0,
-            seed: 1,
-        }
-    }
-}
-
-impl Step {
-    pub(crate) fn check(&self) -> Result<()> {
-        let magnitudes = [
-            ("lr", "a learning rate", self.lr),
-            ("table_lr_scale", "a factor", self.table_lr_scale),
-            ("clip", "a norm", self.clip),
-            ("weight_decay", "a decay", self.weight_decay),
-        ];
-        for (name, kind, value) in magnitudes {
-            ensure_setting!(value.is_finite() && value >= 0.0, "training", name = value, "{kind} of 0 or more");
-        }
-        check_share("momentum", self.momentum)?;
-        self.betas.into_iter().try_for_each(|beta| check_share("betas", beta))?;
-        check_share("dropout", self.dropout)
-    }
-
-    pub(crate) fn update(&self) -> Update {
-        let Step { optimizer, lr, momentum, betas, table_lr_scale, clip, weight_decay, .. } = *self;
-        Update { optimizer, lr, momentum, betas, table_lr_scale, clip, weight_decay }
-    }
-}
-
-fn check_share(name: &'static str, value: f32) -> Result<()> {
-    ensure_setting!((0.0..1.0).contains(&value), "training", name = value, "at least 0 and below 1");
-    Ok(())
 }
 
 fn new_version() -> u64 {
@@ -166,6 +103,7 @@ impl Engine {
             network,
             backend,
             info,
+            threads: options.threads,
             version: new_version(),
             steps: 0,
             optimizer: None,
@@ -191,6 +129,7 @@ impl Engine {
     /// Draws all parameters afresh, scaled for training at this `dropout` rate. They are the same on every device.
     pub fn initialize(&mut self, seed: u64, dropout: f32) -> Result<()> {
         check_share("dropout", dropout)?;
+        let _limit = self.limit_threads()?;
         self.version = new_version();
         for (id, weights) in self.network.weights.iter().enumerate() {
             let matrix = weights.initial_matrix(derive(seed, id as u64), dropout);
@@ -235,6 +174,7 @@ impl Engine {
         let learn = Learn { update: None, ..self.learn(batch, step, Part::whole(batch))? };
         self.backend.submit(batch, &mut [], &learn)?;
         self.backend.collect()?;
+        let _limit = self.limit_threads()?;
         let mut gradients = BTreeMap::new();
         for (id, weights) in self.network.weights.iter().enumerate() {
             let mut insert = |field, values| {
@@ -270,6 +210,10 @@ impl Engine {
     /// What the engine runs on and, if that is the CPU for want of a GPU, why.
     pub fn device(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    pub(crate) fn limit_threads(&self) -> Result<Limit> {
+        Limit::new(self.threads)
     }
 
     pub(crate) fn shared_network(&self) -> Arc<Network> {
@@ -310,6 +254,7 @@ impl Engine {
 
     /// A parameter or what an optimiser keeps for it, in its file's layout.
     pub(crate) fn read(&mut self, store: Store, name: &str) -> Result<Array> {
+        let _limit = self.limit_threads()?;
         let (id, field) = self.find(name)?;
         let weights = &self.network.weights[id];
         let values = self.backend.read(store, id, field)?;
@@ -317,6 +262,7 @@ impl Engine {
     }
 
     pub(crate) fn write(&mut self, store: Store, name: &str, shape: &[usize], values: &[f32]) -> Result<()> {
+        let _limit = self.limit_threads()?;
         let (id, field) = self.find(name)?;
         let weights = &self.network.weights[id];
         let expected = weights.file_shape(field);
@@ -479,7 +425,7 @@ impl Engine {
             dropout: Dropout::new(step.dropout, step.seed, self.steps),
             loss_scale: 1.0 / targets as f32,
             accumulate: !is_first,
-            update: is_last.then_some(step.update()),
+            update: is_last.then_some(*step),
         })
     }
 

@@ -8,11 +8,7 @@ use crate::tensor::Field;
 /// tail.
 pub(crate) fn forward(network: &Network, batch: &Batch) -> u64 {
     let product = |id: WeightsId| 2 * network.weights[id].len(Field::Matrix) as u64;
-    let per_row = network.ops.iter().map(|op| match *op {
-        Op::Conv { weights, .. } => product(weights),
-        Op::Lstm { weights, .. } => product(weights.input) + product(weights.recurrent),
-        Op::Embed { .. } | Op::Dropout { .. } | Op::Residual { .. } => 0,
-    });
+    let per_row = network.ops.iter().flat_map(Op::products).map(product);
     let softmax = &network.softmax;
     let mut total = per_row.sum::<u64>() * batch.rows() as u64;
     for &target in batch.targets.iter().filter(|&&target| target != NO_TARGET) {

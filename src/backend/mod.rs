@@ -10,6 +10,7 @@ mod options;
 mod pending;
 pub(crate) mod profile;
 mod room;
+mod step;
 pub(crate) mod tuning;
 
 use std::any::Any;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 
 pub use cpu::{Peak, peak as cpu_peak};
 pub(crate) use dropout::Dropout;
-pub use engine::{Engine, Step, StepReport};
+pub use engine::{Engine, StepReport};
 pub(crate) use engine::{MAX_BATCH_ROWS, Part};
 pub use optimizer::Optimizer;
 pub use options::{Device, Kernels, Options, Precision};
@@ -25,6 +26,7 @@ pub(crate) use pending::{PendingScores, are_finite};
 use profile::{KernelSamples, KernelTime, Selection};
 pub(crate) use room::Room;
 use serde::Serialize;
+pub use step::Step;
 use tuning::{Card, Tuning, TuningInfo};
 
 use crate::data::Batch;
@@ -65,29 +67,8 @@ pub(crate) struct Learn {
     pub loss_scale: f32,
     /// Adds to the gradients and the loss instead of replacing them.
     pub accumulate: bool,
-    pub update: Option<Update>,
-}
-
-/// The settings of [`Step`] that change the parameters. With `g` the gradient times `min(1, clip / (‖g‖ + 1e-6))`,
-/// Nesterov's step is:
-///
-/// ```text
-/// u ← momentum·u + g
-/// p ← p·(1 − lr·weight_decay) − lr·(g + momentum·u)
-/// ```
-///
-/// That is fairseq's, with `u` kept in units of the gradient so that a change of `lr` rescales nothing. Muon
-/// orthogonalises the same direction. If `‖g‖` or the loss is not finite, nothing changes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Update {
-    pub optimizer: Optimizer,
-    pub lr: f32,
-    pub momentum: f32,
-    pub betas: [f32; 2],
-    pub table_lr_scale: f32,
-    /// 0 is off.
-    pub clip: f32,
-    pub weight_decay: f32,
+    /// The step whose optimiser then changes the parameters.
+    pub update: Option<Step>,
 }
 
 /// What an engine runs on.

@@ -52,7 +52,7 @@ impl Optimizer {
 
     /// Whether the matrix of `weights` takes Muon's steps.
     pub(crate) fn orthogonalizes(self, network: &Network, weights: WeightsId) -> bool {
-        self == Optimizer::Muon && !network.is_table(weights)
+        self == Optimizer::Muon && !network.weights[weights].is_table
     }
 
     /// Whether it keeps anything in `store` for this field from one step to the next.

@@ -96,7 +96,7 @@ pub struct Options {
     pub device: Device,
     /// The number format.
     pub precision: Precision,
-    /// The CPU backend's thread count; by default one per core.
+    /// The most threads that work at once; by default `OMP_NUM_THREADS`, or else one for each core.
     pub threads: Option<usize>,
     /// The family of kernels.
     pub kernels: Kernels,

@@ -5,7 +5,7 @@ use crate::data::Batch;
 use crate::error::Result;
 use crate::random::derive;
 use crate::tape::{Gate, Network, Op};
-use crate::tensor::{Field, Init, Role, Weights};
+use crate::tensor::{Field, Init, Weights};
 
 /// Tensors are compared in pieces of this many values, so that one wrong tile is not lost in the norm of all.
 const PIECE: usize = 256;
@@ -40,14 +40,13 @@ pub(crate) fn lively_engine(network: Network, options: &Options, round: fn(f32, 
     for (id, weights) in engine.network().weights.clone().into_iter().enumerate() {
         for field in weights.fields() {
             let (middle, bound) = match field {
-                Field::Matrix if weights.role == Role::Embedding => (0.0, 1.5),
+                Field::Matrix if !weights.is_multiplied => (0.0, 1.5),
                 Field::Matrix => (0.0, matrix_bound(&weights)),
                 Field::Gain => (1.3, 0.4),
                 Field::Bias => (0.0, 0.5),
             };
             let inputs = weights.len(field) / weights.outputs();
-            let drawn =
-                Weights { role: Role::Linear, taps: 1, inputs, init: Init::Uniform { bound }, ..weights.clone() };
+            let drawn = Weights::matrix("", weights.outputs(), inputs, Init::Uniform { bound });
             let mut values = drawn.initial_matrix(derive(id as u64, field as u64), 0.0);
             values.iter_mut().for_each(|value| *value = middle + round(*value, bound as f32));
             engine.write(Store::Values, &weights.tensor_name(field), &weights.file_shape(field), &values)?;
@@ -68,7 +67,7 @@ pub(crate) fn tame_engine(network: Network, options: &Options) -> Result<Engine>
             Gate::Glu | Gate::Gtu | Gate::Tanh => true,
             Gate::Bilinear | Gate::Relu | Gate::Linear => false,
         };
-        if saturates || weights.role != Role::Convolution {
+        if saturates || !weights.is_transposed {
             continue;
         }
         let name = weights.tensor_name(if weights.normalized { Field::Gain } else { Field::Matrix });
@@ -88,7 +87,7 @@ pub(crate) fn unrounded(value: f32, _bound: f32) -> f32 {
 /// one on the other side, which would change a term of the gradient outright.
 pub(crate) fn engine_clear_of_the_kink(network: Network, options: &Options) -> Result<Engine> {
     let mut engine = lively_engine(network.clone(), options, coarse)?;
-    for weights in network.weights.iter().filter(|weights| weights.role == Role::Convolution) {
+    for weights in network.weights.iter().filter(|weights| weights.is_transposed) {
         // Embeddings are whole numbers, so sums are multiples of the weights' unit. The biases move them between two.
         let unit = coarse_unit(matrix_bound(weights) as f32);
         let name = weights.tensor_name(Field::Bias);

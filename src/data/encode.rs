@@ -3,14 +3,13 @@
 //! Text comes in rounds of blocks. The blocks of a round are tokenized in parallel while the next round is read, and
 //! are then appended in order, so the result does not depend on the number of threads.
 
-use rayon::prelude::*;
-
 use super::block::Block;
 use super::corpus::Corpus;
 use super::shard::writer::ShardWriter;
 use super::shard::{SourceText, Split};
 use crate::error::{Result, ensure};
 use crate::text::{LINE_END, Subwords, TextSize, Tokenizer, Unit, Vocabulary, WordTable, composed, learn_bpe};
+use crate::threads;
 
 /// A little under what is usual, so that a block's list of ids seldom has to grow.
 const BYTES_PER_TOKEN: usize = 4;
@@ -54,8 +53,8 @@ pub(super) fn count_and_encode(
             subwords
         }
         None if tokenizer.unit == Unit::Bpe => {
-            let (mut sample, text_bytes) = text.sample()?;
-            sample.par_iter_mut().for_each(|block| *block = tokenizer.set_case(block).into_owned());
+            let (sample, text_bytes) = text.sample()?;
+            let sample = threads::map(sample, |block| tokenizer.set_case(&block).into_owned());
             learn_bpe(&sample, text_bytes, selection.max_vocab, selection.min_count)?
         }
         None => return count_words_and_encode(text, selection, shard, report),
@@ -152,7 +151,7 @@ fn count_words_and_encode(
     let unk = Vocabulary::UNK as usize;
     let is_left_out = |&id: &usize| id != unk && counts[id] > 0 && new_ids[id] == Vocabulary::UNK;
     let spell = |id: usize| counts[id] as f64 * f64::from(vocabulary.spelling_logprob(seen.word(id as u32)));
-    let spellings: Vec<f64> = (0..seen.len()).into_par_iter().filter(is_left_out).map(spell).collect();
+    let spellings = threads::map((0..seen.len()).filter(is_left_out), spell);
     let source = SourceText { size, spelling_logprob: spellings.iter().fold(0.0, |sum, logprob| sum + logprob) };
     // A literal `<unk>` in the text is not out of vocabulary.
     let oov = vocabulary.counts()[unk] - counts[unk];
@@ -170,8 +169,7 @@ fn for_each_block<Shared: Sync, Tokens: Send>(
 ) -> Result<()> {
     let mut round = text.next_round()?;
     while !round.is_empty() {
-        let (next, tokenized): (_, Vec<Tokens>) =
-            rayon::join(|| text.next_round(), || round.par_iter().map(|block| tokenize(shared, block)).collect());
+        let (next, tokenized) = threads::map_beside(&round, |block| tokenize(shared, block), || text.next_round());
         for tokens in tokenized {
             merge(shared, tokens)?;
         }

@@ -14,6 +14,7 @@ use super::split_files::split_files;
 use crate::atomic::Staged;
 use crate::error::{Error, Result, ensure, ensure_setting};
 use crate::text::{MARKERS, STDIN, Subwords, TextFormat, Tokenizer, Unit, Vocabulary, is_fairseq_data};
+use crate::threads::Limit;
 
 /// The text of a dataset, and how its vocabulary is chosen. Any file may be compressed, and one may be `-`, for stdin.
 #[derive(Clone, Debug, Default)]
@@ -40,6 +41,8 @@ pub struct PrepareOptions {
     pub max_vocab: Option<usize>,
     /// How often a word must occur to enter a new vocabulary or, in BPE, a pair to be merged.
     pub min_count: u64,
+    /// The threads that tokenise; by default as for [`Options::threads`](crate::Options::threads).
+    pub threads: Option<usize>,
 }
 
 /// How much of the text has been read.
@@ -252,6 +255,7 @@ fn build(
     new_shard: &mut dyn FnMut(SplitName) -> Result<ShardWriter>,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Dataset> {
+    let _limit = Limit::new(options.threads)?;
     let report = &mut |bytes| progress(Progress { bytes, total_bytes });
     let shard = new_shard(SplitName::Train)?;
     let (vocabulary, split) = match &options.vocabulary {

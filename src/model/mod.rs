@@ -33,6 +33,7 @@ use crate::backend::{DeviceInfo, Engine, Options, Store};
 use crate::data::{Mode, Vocabulary};
 use crate::error::Result;
 use crate::tape::Network;
+use crate::threads::Limit;
 
 /// A language model on a device: a shape, a vocabulary and weights. Threads can share one, and take turns on the
 /// device.
@@ -91,6 +92,7 @@ impl Model {
 
     /// As [`Model::load`], for a caller that has opened the folder's description to check its input first.
     pub fn load_described(description: Description, folder: impl AsRef<Path>, options: &Options) -> Result<Model> {
+        let _limit = Limit::new(options.threads)?;
         let weights = Arc::new(description.open_weights(folder.as_ref())?);
         let mut engine = Engine::blank(description.network()?, options)?;
         let is_frozen = weights.can_stay_mapped() && engine.freeze(&(weights.clone() as _));
@@ -116,6 +118,7 @@ impl Model {
     /// replaced atomically, and any other model is refused.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let mut engine = self.lock();
+        let _limit = engine.limit_threads()?;
         self.description.save(folder.as_ref(), |name| engine.parameter(name))
     }
 

@@ -205,7 +205,7 @@ impl Preset {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tape::program::{FusedOp, Goal, Program};
+    use crate::tape::program::{Core, FusedOp, Goal, Program};
 
     #[test]
     fn the_papers_models_have_its_layers_context_and_softmax() {
@@ -245,20 +245,19 @@ mod tests {
     fn a_projected_block_is_two_products_and_nothing_else() {
         let config = Config { layers: "[P(64,4,48)]*3".parse().unwrap(), ..Config::preset("tiny").unwrap() };
         let program = Program::new(&config.network(100).unwrap(), Goal::Learn { dropout: true });
-        let count = |is_kind: fn(&&FusedOp) -> bool| program.fused_ops.iter().filter(is_kind).count();
-        // The maps before and after the blocks are two more.
-        assert_eq!(count(|fused| matches!(fused, FusedOp::Conv { .. })), 2 * 3 + 2);
-        assert_eq!(count(|fused| matches!(fused, FusedOp::Pointwise { .. } | FusedOp::PointwiseBackward { .. })), 0);
+        // Beside the blocks there are the embedding and two maps. Each has a backward pass, and the softmax has none.
+        assert_eq!(program.fused_ops.len(), 2 * (2 * 3 + 2 + 1) + 1);
     }
 
     #[test]
     fn a_projection_runs_before_its_bottleneck() {
         let network = Config::preset("gcnn-8b").unwrap().network(300_000).unwrap();
         let program = Program::new(&network, Goal::Score);
-        let names = program.fused_ops.iter().rev().filter_map(|fused| match fused {
-            FusedOp::Conv { weights, .. } => network.weights[*weights].name.strip_prefix("decoder."),
-            _ => None,
-        });
+        let names =
+            program.fused_ops.iter().rev().filter_map(FusedOp::forward).filter_map(|forward| match forward.core {
+                Core::Conv { weights, .. } => network.weights[weights].name.strip_prefix("decoder."),
+                _ => None,
+            });
         let last: Vec<&str> = names.take(4).collect();
         assert_eq!(last, ["convolutions.21", "convolutions.20", "convolutions.19", "projections.21"]);
     }

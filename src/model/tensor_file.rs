@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use memmap2::Mmap;
-use rayon::prelude::*;
 use safetensors::tensor::{Dtype, Metadata, SafeTensors, TensorInfo};
 use serde_json::{Map, json};
 use xxhash_rust::xxh3::xxh3_64;
@@ -183,7 +182,7 @@ fn header(tensors: &Shapes, notes: &Notes, checksum: &str) -> Vec<u8> {
 }
 
 fn hash(bytes: &[u8]) -> u64 {
-    let blocks: Vec<u64> = bytes.par_chunks(BLOCK_BYTES).map(xxh3_64).collect();
+    let blocks: Vec<u64> = crate::threads::map(bytes.chunks(BLOCK_BYTES), xxh3_64);
     xxh3_64(bytemuck::cast_slice(&blocks))
 }
 

@@ -4,7 +4,7 @@
 //! of the fused operation that computes it, and the last also applies the residual's scale and the gate's derivative.
 //! So the backward pass of a residual, gated layer is two matrix products and nothing else.
 
-use super::program::{Backprop, Buffer, BufferShape, FusedOp, GateGradient, Program};
+use super::program::{Backprop, Backward, Buffer, BufferShape, Core, Forward, FusedOp, GateGradient, Program};
 
 /// The gradient of one fused operation's output, as far as it is known.
 #[derive(Clone, Copy, Default)]
@@ -16,8 +16,9 @@ struct Account {
     preactivation_gradient: Option<Buffer>,
 }
 
-struct Backward<'a> {
+struct Derivation<'a> {
     program: &'a mut Program,
+    forward: &'a [Forward],
     /// For each forward buffer, the fused operation that writes it.
     writers: Vec<usize>,
     /// One for each fused operation of the forward pass.
@@ -26,7 +27,7 @@ struct Backward<'a> {
 
 /// Appends the softmax over `output`, and the backward pass of every fused operation before it.
 pub(super) fn derive(output: Buffer, program: &mut Program) {
-    let forward = program.fused_ops.clone();
+    let forward: Vec<Forward> = program.fused_ops.iter().filter_map(FusedOp::forward).copied().collect();
     let mut writers = vec![0; program.buffers.len()];
     let mut accounts = vec![Account::default(); forward.len()];
     for (index, fused) in forward.iter().enumerate() {
@@ -34,11 +35,11 @@ pub(super) fn derive(output: Buffer, program: &mut Program) {
             writers[buffer] = index;
         }
     }
-    for buffer in forward.iter().flat_map(FusedOp::reads).chain([output]) {
+    for buffer in forward.iter().flat_map(Forward::reads).chain([output]) {
         accounts[writers[buffer]].readers_left += 1;
     }
 
-    let mut pass = Backward { program, writers, accounts };
+    let mut pass = Derivation { program, forward: &forward, writers, accounts };
     let backprop = Some(pass.add_share(output));
     pass.program.fused_ops.push(FusedOp::Softmax { input: output, backprop });
     for (index, fused) in forward.iter().enumerate().rev() {
@@ -46,39 +47,34 @@ pub(super) fn derive(output: Buffer, program: &mut Program) {
     }
 }
 
-impl Backward<'_> {
+impl Derivation<'_> {
     /// Appends the backward counterpart of `fused`, whose output's gradient is complete.
-    fn reverse(&mut self, fused: &FusedOp, account: Account) {
-        if let Some(residual) = fused.residual()
+    fn reverse(&mut self, fused: &Forward, account: Account) {
+        if let Some(residual) = fused.emit.residual
             && let Some(sum) = account.sum
         {
             self.add_stored_share(residual.skip, sum);
         }
         let gradient = account.preactivation_gradient.or(account.sum).expect("a tape has no unread results");
-        let reversed = match *fused {
-            FusedOp::Embed { table, .. } => FusedOp::EmbedBackward { gradient, table },
-            FusedOp::Conv { input, weights, .. } => {
-                FusedOp::ConvBackward { gradient, input, weights, backprop: self.add_share(input) }
+        let reversed = match fused.core {
+            Core::Embed { table } => Backward::Embed { gradient, table },
+            Core::Conv { input, weights, .. } => {
+                Backward::Conv { gradient, input, weights, backprop: self.add_share(input) }
             }
-            FusedOp::Lstm { input, weights, .. } => {
-                FusedOp::LstmBackward { gradient, input, weights, backprop: self.add_share(input) }
+            Core::Lstm { input, weights } => {
+                Backward::Lstm { gradient, input, weights, backprop: self.add_share(input) }
             }
-            FusedOp::Pointwise { input, .. } => return self.add_stored_share(input, gradient),
-            FusedOp::Softmax { .. }
-            | FusedOp::ConvBackward { .. }
-            | FusedOp::LstmBackward { .. }
-            | FusedOp::PointwiseBackward { .. }
-            | FusedOp::EmbedBackward { .. } => unreachable!("only the forward pass is reversed"),
+            Core::Pointwise { input } => return self.add_stored_share(input, gradient),
         };
-        self.program.fused_ops.push(reversed);
+        self.program.fused_ops.push(FusedOp::Backward(reversed));
     }
 
     /// The epilogue for a fused operation that computes a share of `buffer`'s gradient.
     fn add_share(&mut self, buffer: Buffer) -> Backprop {
         let mut backprop = self.epilogue_inputs(buffer);
-        let writer = self.program.fused_ops[self.writers[buffer]];
+        let writer = self.forward[self.writers[buffer]];
         let width = self.program.buffers[buffer].width;
-        let skip_needs_sum = writer.residual().is_some();
+        let skip_needs_sum = writer.emit.residual.is_some();
         if let Some(gate) = &mut backprop.gate {
             gate.gradient = self.program.add_buffer(self.program.buffers[gate.preactivations]);
         }
@@ -96,14 +92,13 @@ impl Backward<'_> {
             return self.settle(buffer, Some(share), None);
         }
         let backprop = self.add_share(buffer);
-        self.program.fused_ops.push(FusedOp::PointwiseBackward { gradient: share, backprop });
+        self.program.fused_ops.push(FusedOp::Backward(Backward::Pointwise { gradient: share, backprop }));
     }
 
     /// What the next share of `buffer`'s gradient has to go through, with no place chosen for the results.
     fn epilogue_inputs(&self, buffer: Buffer) -> Backprop {
-        let writer = self.program.fused_ops[self.writers[buffer]];
+        let Forward { core, emit } = self.forward[self.writers[buffer]];
         let account = self.accounts[self.writers[buffer]];
-        let emit = writer.emit().copied().unwrap_or_default();
         let mut backprop = Backprop { dropout: None, addend: account.sum, scale: 1.0, sum: None, gate: None };
         if let Some(dropped) = emit.dropped
             && dropped.buffer == buffer
@@ -115,7 +110,7 @@ impl Backward<'_> {
             if let Some(residual) = emit.residual {
                 backprop.scale = residual.scale;
             }
-            if let Some((gate, preactivations)) = writer.kept_gate() {
+            if let Some((gate, preactivations)) = core.kept_gate() {
                 backprop.gate = Some(GateGradient { gate, preactivations, gradient: Buffer::MAX });
             }
         }

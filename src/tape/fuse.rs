@@ -3,12 +3,12 @@
 //! 1. A residual joins the convolution whose result only it reads.
 //! 2. A dropout joins whatever produces its input, if that has no dropout yet.
 
-use super::gate::Gate;
-use super::network::{LstmWeights, Network, Op, OpId, WeightsId};
-use super::program::{Buffer, BufferShape, Dropped, Emit, FusedOp, Goal, Program, Residual};
+use super::network::{Network, Op, OpId};
+use super::program::{Buffer, BufferShape, Core, Dropped, Emit, Forward, FusedOp, Goal, Program, Residual};
 
 /// Operations of the tape that become one [`FusedOp`].
 struct Group {
+    /// Its input is still an operation of the tape, and not a buffer.
     core: Core,
     /// The skip and the scale.
     residual: Option<(OpId, f32)>,
@@ -16,15 +16,6 @@ struct Group {
     result: OpId,
     /// The dropout and its site.
     dropout: Option<(OpId, u32)>,
-}
-
-/// What a group computes before its epilogue.
-#[derive(Clone, Copy)]
-enum Core {
-    Embed { table: WeightsId },
-    Conv { input: OpId, weights: WeightsId, gate: Gate },
-    Lstm { input: OpId, weights: LstmWeights },
-    Pointwise { input: OpId },
 }
 
 /// Appends the fused operations that lead up to the softmax, and returns its input.
@@ -36,7 +27,7 @@ pub(super) fn forward(network: &Network, goal: Goal, program: &mut Program) -> B
     let (groups, output) = group(network, keep_dropout);
     let mut read = vec![output];
     for group in &groups {
-        read.extend(group.input());
+        read.extend(group.core.input());
         read.extend(group.residual.map(|(skip, _)| skip));
     }
 
@@ -55,19 +46,17 @@ pub(super) fn forward(network: &Network, goal: Goal, program: &mut Program) -> B
             buffer_of[op] = program.add_buffer(shape);
             emit.dropped = Some(Dropped { buffer: buffer_of[op], site });
         }
-        let fused = match group.core {
-            Core::Embed { table } => FusedOp::Embed { table, emit },
-            Core::Conv { input, weights, gate } => {
-                let mut preactivations = None;
-                if learns && gate.needs_preactivations() {
-                    preactivations = Some(program.add_buffer(BufferShape { parts: gate.parts(), ..shape }));
-                }
-                FusedOp::Conv { input: buffer_of[input], weights, gate, preactivations, emit }
-            }
-            Core::Lstm { input, weights } => FusedOp::Lstm { input: buffer_of[input], weights, emit },
-            Core::Pointwise { input } => FusedOp::Pointwise { input: buffer_of[input], emit },
-        };
-        program.fused_ops.push(fused);
+        let mut core = group.core;
+        if let Some(input) = core.input_mut() {
+            *input = buffer_of[*input];
+        }
+        if let Core::Conv { gate, preactivations, .. } = &mut core
+            && learns
+            && gate.needs_preactivations()
+        {
+            *preactivations = Some(program.add_buffer(BufferShape { parts: gate.parts(), ..shape }));
+        }
+        program.fused_ops.push(FusedOp::Forward(Forward { core, emit }));
     }
     buffer_of[output]
 }
@@ -77,23 +66,13 @@ impl Group {
         Group { core, residual: None, result, dropout: None }
     }
 
-    fn input(&self) -> Option<OpId> {
-        match self.core {
-            Core::Embed { .. } => None,
-            Core::Conv { input, .. } | Core::Lstm { input, .. } | Core::Pointwise { input } => Some(input),
-        }
-    }
-
     /// This is false for a lone dropout, whose plain output would be a copy of its input.
     fn is_own_result(&self) -> bool {
-        self.input() != Some(self.result)
+        self.core.input() != Some(self.result)
     }
 
     fn takes_residual(&self) -> bool {
-        match self.core {
-            Core::Conv { .. } => self.residual.is_none(),
-            Core::Embed { .. } | Core::Lstm { .. } | Core::Pointwise { .. } => false,
-        }
+        matches!(self.core, Core::Conv { .. }) && self.residual.is_none()
     }
 }
 
@@ -121,7 +100,7 @@ fn group(network: &Network, keep_dropout: bool) -> (Vec<Group>, OpId) {
         match network.ops[id] {
             Op::Embed { table } => groups.push(Group::new(Core::Embed { table }, id)),
             Op::Conv { input, weights, gate } => {
-                let core = Core::Conv { input: resolve(input), weights, gate };
+                let core = Core::Conv { input: resolve(input), weights, gate, preactivations: None };
                 groups.push(Group::new(core, id));
             }
             Op::Lstm { input, weights } => {

@@ -11,12 +11,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use gate::Gate;
 pub use network::Network;
-pub(crate) use network::Softmax;
 use network::Tail;
-pub(crate) use network::{LstmWeights, Op, WeightsId};
+pub(crate) use network::{LstmWeights, Op, Softmax, WeightsId};
 
 use crate::error::{Error, Result, ensure};
-use crate::tensor::{Init, Role, Tensor, Weights};
+use crate::tensor::{Init, Tensor, Weights};
 
 pub(crate) const MAX_WIDTH: usize = 16_384;
 pub(crate) const MAX_TAPS: usize = 16;
@@ -73,7 +72,9 @@ impl Tape {
     pub fn embed(&mut self, name: &str, width: usize) -> Result<Tensor> {
         check_width(name, width)?;
         let init = Init::Normal { variance: 0.01, after_dropout: false };
-        let table = self.add_weights(plain_matrix(name, Role::Embedding, self.vocab_size, width, init))?;
+        let vectors = Weights::matrix(name, self.vocab_size, width, init);
+        let table =
+            self.add_weights(Weights { is_multiplied: false, is_table: true, has_sparse_gradient: true, ..vectors })?;
         self.record(Op::Embed { table }, width)
     }
 
@@ -87,14 +88,15 @@ impl Tape {
     pub fn conv(&mut self, name: &str, x: Tensor, width: usize, taps: usize, gate: Gate) -> Result<Tensor> {
         check_width(name, width)?;
         ensure!((1..=MAX_TAPS).contains(&taps), "{name}: a convolution has 1 to {MAX_TAPS} taps, not {taps}");
-        let weights = self.add_layer_weights(name, Role::Convolution, x, width, taps, gate)?;
+        let weights = self.layer_weights(name, x, width, taps, gate)?;
+        let weights = self.add_weights(Weights { is_transposed: true, ..weights })?;
         self.record(Op::Conv { input: x.op, weights, gate }, width)
     }
 
     /// A linear map with a bias, to `width` channels.
     pub fn linear(&mut self, name: &str, x: Tensor, width: usize) -> Result<Tensor> {
         check_width(name, width)?;
-        let weights = self.add_layer_weights(name, Role::Linear, x, width, 1, Gate::Linear)?;
+        let weights = self.add_weights(self.layer_weights(name, x, width, 1, Gate::Linear)?)?;
         self.record(Op::Conv { input: x.op, weights, gate: Gate::Linear }, width)
     }
 
@@ -103,7 +105,7 @@ impl Tape {
     pub fn linear_from_zero(&mut self, name: &str, x: Tensor, width: usize) -> Result<Tensor> {
         check_width(name, width)?;
         let input = self.own(x)?;
-        let zeros = plain_matrix(name, Role::Linear, width, x.width, Init::Uniform { bound: 0.0 });
+        let zeros = Weights::matrix(name, width, x.width, Init::Uniform { bound: 0.0 });
         let weights = self.add_weights(Weights { biased: true, ..zeros })?;
         self.record(Op::Conv { input, weights, gate: Gate::Linear }, width)
     }
@@ -120,17 +122,19 @@ impl Tape {
         check_width(name, width)?;
         let input = self.own(x)?;
         let init = Init::Uniform { bound: (width as f64).powf(-0.5) };
-        let gates = |role, inputs| Weights { parts: 4, biased: true, ..plain_matrix(name, role, width, inputs, init) };
+        let gates =
+            |suffix, inputs| Weights { suffix, parts: 4, biased: true, ..Weights::matrix(name, width, inputs, init) };
         let weights = LstmWeights {
-            input: self.add_weights(gates(Role::LstmInput, x.width))?,
-            recurrent: self.add_weights(gates(Role::LstmRecurrent, width))?,
+            input: self.add_weights(gates("_ih", x.width))?,
+            recurrent: self.add_weights(gates("_hh", width))?,
         };
         self.record(Op::Lstm { input, weights }, width)
     }
 
     /// Ends the tape with a linear map to the whole vocabulary and a softmax.
     pub fn softmax(mut self, name: &str, x: Tensor) -> Result<Network> {
-        let head = self.add_layer_weights(name, Role::Linear, x, self.vocab_size, 1, Gate::Linear)?;
+        let vectors = self.layer_weights(name, x, self.vocab_size, 1, Gate::Linear)?;
+        let head = self.add_weights(Weights { is_table: true, ..vectors })?;
         let softmax = Softmax { input: x.op, head, head_words: self.vocab_size, tails: Vec::new() };
         self.finish(softmax)
     }
@@ -151,10 +155,11 @@ impl Tape {
         let Op::Embed { table } = self.ops[self.own(embedded)?] else {
             return Err(Error::Invalid("a softmax can only be tied to the result of `embed`".into()));
         };
-        let Weights { name, inputs, role, biased, .. } = &mut self.weights[table];
+        let Weights { name, inputs, biased, is_multiplied, has_sparse_gradient, .. } = &mut self.weights[table];
         ensure!(x.width == *inputs, "{name}: a softmax tied to it reads {inputs} channels, not {}", x.width);
-        *role = Role::Linear;
         *biased = true;
+        *is_multiplied = true;
+        *has_sparse_gradient = false;
         let softmax = Softmax { input, head: table, head_words: self.vocab_size, tails: Vec::new() };
         self.finish(softmax)
     }
@@ -166,16 +171,17 @@ impl Tape {
         check_cutoffs(cutoffs, self.vocab_size, x.width)?;
         let xavier = |name: String, outputs: usize, inputs: usize| {
             let bound = (6.0 / (outputs + inputs) as f64).sqrt();
-            plain_matrix(&name, Role::Linear, outputs, inputs, Init::Uniform { bound })
+            Weights::matrix(&name, outputs, inputs, Init::Uniform { bound })
         };
-        let head = self.add_weights(xavier(format!("{name}.head"), cutoffs[0] + cutoffs.len(), x.width))?;
+        let table = |name, words, inputs| Weights { is_table: true, ..xavier(name, words, inputs) };
+        let head = self.add_weights(table(format!("{name}.head"), cutoffs[0] + cutoffs.len(), x.width))?;
         let mut tails = Vec::new();
         for (index, &first) in cutoffs.iter().enumerate() {
             let end = cutoffs.get(index + 1).copied().unwrap_or(self.vocab_size);
             let ids = first..end;
             let width = tail_width(x.width, index);
             let projection = self.add_weights(xavier(format!("{name}.tail.{index}.0"), width, x.width))?;
-            let words = self.add_weights(xavier(format!("{name}.tail.{index}.2"), ids.len(), width))?;
+            let words = self.add_weights(table(format!("{name}.tail.{index}.2"), ids.len(), width))?;
             tails.push(Tail { ids, projection, words });
         }
         self.finish(Softmax { input, head, head_words: cutoffs[0], tails })
@@ -194,24 +200,18 @@ impl Tape {
         Ok(Tensor { tape: self.id, op: self.ops.len() - 1, width })
     }
 
-    fn add_layer_weights(
-        &mut self,
-        name: &str,
-        role: Role,
-        x: Tensor,
-        width: usize,
-        taps: usize,
-        gate: Gate,
-    ) -> Result<WeightsId> {
+    fn layer_weights(&self, name: &str, x: Tensor, width: usize, taps: usize, gate: Gate) -> Result<Weights> {
         let after_dropout = self.ops[self.own(x)?].dropout_input().is_some();
         let init = Init::Normal { variance: gate.init_gain() / (taps * x.width) as f64, after_dropout };
-        let plain = plain_matrix(name, role, width, x.width, init);
-        self.add_weights(Weights { parts: gate.parts(), taps, normalized: self.weight_norm, biased: true, ..plain })
+        let plain = Weights::matrix(name, width, x.width, init);
+        Ok(Weights { parts: gate.parts(), taps, normalized: self.weight_norm, biased: true, ..plain })
     }
 
     fn add_weights(&mut self, weights: Weights) -> Result<WeightsId> {
-        // An LSTM's two matrices share a name, and the first has been checked.
-        let taken = weights.role != Role::LstmRecurrent && self.weights.iter().any(|other| other.name == weights.name);
+        // One operation's matrices share a name, and differ in their suffixes.
+        let is_sibling =
+            |other: &Weights| !other.suffix.is_empty() && !weights.suffix.is_empty() && other.suffix != weights.suffix;
+        let taken = self.weights.iter().any(|other| other.name == weights.name && !is_sibling(other));
         ensure!(!taken, "two operations are named {:?}", weights.name);
         self.weights.push(weights);
         Ok(self.weights.len() - 1)
@@ -227,10 +227,6 @@ impl Tape {
         }
         Ok(Network { ops: self.ops, widths: self.widths, weights: self.weights, softmax, vocab_size: self.vocab_size })
     }
-}
-
-fn plain_matrix(name: &str, role: Role, width: usize, inputs: usize, init: Init) -> Weights {
-    Weights { name: name.to_owned(), role, parts: 1, width, taps: 1, inputs, normalized: false, biased: false, init }
 }
 
 fn tail_width(width: usize, tail: usize) -> usize {

@@ -74,7 +74,39 @@ pub(crate) struct Tail {
     pub words: WeightsId,
 }
 
+/// Rows that an operation needs from before a segment, and leaves for the segment that continues it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Carry {
+    /// The weights by which a backend finds these rows in a state.
+    pub owner: WeightsId,
+    pub rows: usize,
+    pub width: usize,
+    /// Whether the rows are sums over many positions, which stay in f32 at any precision.
+    pub is_running_sum: bool,
+}
+
 impl Op {
+    /// What it needs from before a segment, in the order in which a state holds that.
+    fn carries(&self, all: &[Weights]) -> Vec<Carry> {
+        let carry =
+            |owner: WeightsId, rows, is_running_sum| Carry { owner, rows, width: all[owner].inputs, is_running_sum };
+        match *self {
+            Op::Conv { weights, .. } => vec![carry(weights, all[weights].taps - 1, false)],
+            // These are `h` and `c`.
+            Op::Lstm { weights, .. } => vec![carry(weights.recurrent, 1, false), carry(weights.recurrent, 1, true)],
+            Op::Embed { .. } | Op::Dropout { .. } | Op::Residual { .. } => vec![],
+        }
+    }
+
+    /// The matrices that every token is multiplied by.
+    pub fn products(&self) -> Vec<WeightsId> {
+        match *self {
+            Op::Conv { weights, .. } => vec![weights],
+            Op::Lstm { weights, .. } => vec![weights.input, weights.recurrent],
+            Op::Embed { .. } | Op::Dropout { .. } | Op::Residual { .. } => vec![],
+        }
+    }
+
     pub fn inputs(&self) -> Vec<OpId> {
         match *self {
             Op::Embed { .. } => vec![],
@@ -126,10 +158,19 @@ impl Network {
         parameters
     }
 
-    /// Whether the matrix of `weights` has a row for each word, as an embedding and a softmax's clusters do.
-    pub(crate) fn is_table(&self, weights: WeightsId) -> bool {
-        let is_cluster = weights == self.softmax.head || self.softmax.tails.iter().any(|tail| tail.words == weights);
-        is_cluster || !self.weights[weights].role.is_multiplied()
+    /// All that a state holds, apart from the softmax's last input.
+    pub(crate) fn carries(&self) -> impl Iterator<Item = Carry> {
+        self.ops.iter().flat_map(|op| op.carries(&self.weights))
+    }
+
+    /// Whether some product has to wait for the position before, so that a batch runs one time step after another.
+    pub(crate) fn has_time_steps(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Lstm { .. }))
+    }
+
+    /// The most positions that any product reads.
+    pub(crate) fn most_taps(&self) -> usize {
+        self.weights.iter().map(|weights| weights.taps).max().unwrap_or(1)
     }
 
     /// How many tokens a prediction can depend on. It is `None` for a recurrent network, which has no limit.
@@ -137,11 +178,11 @@ impl Network {
         let mut reach: Vec<usize> = Vec::new();
         for op in &self.ops {
             let longest_input = op.inputs().into_iter().map(|input| reach[input]).max().unwrap_or(1);
-            reach.push(match *op {
-                Op::Lstm { .. } => return None,
-                Op::Conv { weights, .. } => longest_input + self.weights[weights].taps - 1,
-                Op::Embed { .. } | Op::Dropout { .. } | Op::Residual { .. } => longest_input,
-            });
+            let carries = op.carries(&self.weights);
+            if carries.iter().any(|carry| carry.is_running_sum) {
+                return None;
+            }
+            reach.push(longest_input + carries.iter().map(|carry| carry.rows).sum::<usize>());
         }
         Some(reach[self.softmax.input])
     }

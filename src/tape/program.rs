@@ -29,12 +29,30 @@ pub(crate) struct Program {
     pub fused_ops: Vec<FusedOp>,
 }
 
-/// One or more operations of a tape that run together, forward or backward.
+/// One or more operations of a tape that run together.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum FusedOp {
+    Forward(Forward),
+    /// Computes each target's log-probability and, with `backprop`, the gradients of the output layer and of `input`.
+    Softmax {
+        input: Buffer,
+        backprop: Option<Backprop>,
+    },
+    Backward(Backward),
+}
+
+/// A fused operation of the forward pass: a result, and what becomes of it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Forward {
+    pub core: Core,
+    pub emit: Emit,
+}
+
+/// What a forward operation computes before its epilogue.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Core {
     Embed {
         table: WeightsId,
-        emit: Emit,
     },
     /// `gate(input ∗ weights + bias)`. The pre-activations, bias included, are kept if the backward pass needs them.
     Conv {
@@ -42,46 +60,26 @@ pub(crate) enum FusedOp {
         weights: WeightsId,
         gate: Gate,
         preactivations: Option<Buffer>,
-        emit: Emit,
     },
     /// What else the backward pass needs of the recurrence is the backend's to keep.
     Lstm {
         input: Buffer,
         weights: LstmWeights,
-        emit: Emit,
     },
-    /// A residual or a dropout that no other fused operation could take on.
+    /// The input itself, for a residual or a dropout that no other operation could take on.
     Pointwise {
         input: Buffer,
-        emit: Emit,
     },
-    /// Computes each target's log-probability and, with `backprop`, the gradients of the output layer and of `input`.
-    Softmax {
-        input: Buffer,
-        backprop: Option<Backprop>,
-    },
-    /// Turns the gradient of a convolution's pre-activations into those of its weights, its bias and its input.
-    ConvBackward {
-        gradient: Buffer,
-        input: Buffer,
-        weights: WeightsId,
-        backprop: Backprop,
-    },
-    /// Turns the gradient of an LSTM's output into those of its parameters and its input.
-    LstmBackward {
-        gradient: Buffer,
-        input: Buffer,
-        weights: LstmWeights,
-        backprop: Backprop,
-    },
-    PointwiseBackward {
-        gradient: Buffer,
-        backprop: Backprop,
-    },
-    EmbedBackward {
-        gradient: Buffer,
-        table: WeightsId,
-    },
+}
+
+/// A fused operation of the backward pass. Each turns the `gradient` of its [`Core`]'s result into those of the
+/// parameters and the input. For a convolution, that result is the pre-activations.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Backward {
+    Embed { gradient: Buffer, table: WeightsId },
+    Conv { gradient: Buffer, input: Buffer, weights: WeightsId, backprop: Backprop },
+    Lstm { gradient: Buffer, input: Buffer, weights: LstmWeights, backprop: Backprop },
+    Pointwise { gradient: Buffer, backprop: Backprop },
 }
 
 /// The forward epilogue: what a fused operation does with its result `y` while that is still in registers.
@@ -147,82 +145,84 @@ impl Program {
     }
 }
 
-impl FusedOp {
-    pub fn emit(&self) -> Option<&Emit> {
-        match self {
-            FusedOp::Embed { emit, .. } | FusedOp::Conv { emit, .. } => Some(emit),
-            FusedOp::Lstm { emit, .. } | FusedOp::Pointwise { emit, .. } => Some(emit),
-            FusedOp::Softmax { .. }
-            | FusedOp::ConvBackward { .. }
-            | FusedOp::LstmBackward { .. }
-            | FusedOp::PointwiseBackward { .. }
-            | FusedOp::EmbedBackward { .. } => None,
-        }
+impl Core {
+    pub fn input(mut self) -> Option<Buffer> {
+        self.input_mut().copied()
     }
 
-    pub fn backprop(&self) -> Option<&Backprop> {
+    pub(super) fn input_mut(&mut self) -> Option<&mut Buffer> {
         match self {
-            FusedOp::Softmax { backprop, .. } => backprop.as_ref(),
-            FusedOp::ConvBackward { backprop, .. } | FusedOp::LstmBackward { backprop, .. } => Some(backprop),
-            FusedOp::PointwiseBackward { backprop, .. } => Some(backprop),
-            FusedOp::Embed { .. }
-            | FusedOp::Conv { .. }
-            | FusedOp::Lstm { .. }
-            | FusedOp::Pointwise { .. }
-            | FusedOp::EmbedBackward { .. } => None,
+            Core::Embed { .. } => None,
+            Core::Conv { input, .. } | Core::Lstm { input, .. } | Core::Pointwise { input } => Some(input),
         }
     }
 
     /// The gate that it applies, and the buffer of that gate's pre-activations, if they are kept.
-    pub fn kept_gate(&self) -> Option<(Gate, Buffer)> {
-        match *self {
-            FusedOp::Conv { gate, preactivations, .. } => Some((gate, preactivations?)),
-            FusedOp::Embed { .. }
-            | FusedOp::Lstm { .. }
-            | FusedOp::Pointwise { .. }
-            | FusedOp::Softmax { .. }
-            | FusedOp::ConvBackward { .. }
-            | FusedOp::LstmBackward { .. }
-            | FusedOp::PointwiseBackward { .. }
-            | FusedOp::EmbedBackward { .. } => None,
-        }
+    pub fn kept_gate(self) -> Option<(Gate, Buffer)> {
+        let Core::Conv { gate, preactivations, .. } = self else { return None };
+        Some((gate, preactivations?))
     }
 
-    pub fn residual(&self) -> Option<Residual> {
-        self.emit()?.residual
+    /// The matrices that it multiplies by.
+    pub fn products(self) -> Vec<WeightsId> {
+        match self {
+            Core::Conv { weights, .. } => vec![weights],
+            Core::Lstm { weights, .. } => vec![weights.input, weights.recurrent],
+            Core::Embed { .. } | Core::Pointwise { .. } => vec![],
+        }
+    }
+}
+
+impl Forward {
+    pub fn reads(&self) -> impl Iterator<Item = Buffer> + use<> {
+        self.core.input().into_iter().chain(self.emit.residual.map(|residual| residual.skip))
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = Buffer> + use<> {
+        let preactivations = self.core.kept_gate().map(|(_, buffer)| buffer);
+        [preactivations, self.emit.plain, self.emit.dropped.map(|dropped| dropped.buffer)].into_iter().flatten()
+    }
+}
+
+impl FusedOp {
+    pub fn forward(&self) -> Option<&Forward> {
+        if let FusedOp::Forward(forward) = self { Some(forward) } else { None }
     }
 
     pub fn reads(&self) -> Vec<Buffer> {
         let mut buffers = match *self {
-            FusedOp::Embed { .. } => vec![],
-            FusedOp::Conv { input, .. } | FusedOp::Lstm { input, .. } => vec![input],
-            FusedOp::Pointwise { input, .. } | FusedOp::Softmax { input, .. } => vec![input],
-            FusedOp::ConvBackward { gradient, input, .. } | FusedOp::LstmBackward { gradient, input, .. } => {
+            FusedOp::Forward(forward) => forward.reads().collect(),
+            FusedOp::Softmax { input, .. } => vec![input],
+            FusedOp::Backward(Backward::Conv { gradient, input, .. } | Backward::Lstm { gradient, input, .. }) => {
                 vec![gradient, input]
             }
-            FusedOp::PointwiseBackward { gradient, .. } | FusedOp::EmbedBackward { gradient, .. } => vec![gradient],
+            FusedOp::Backward(Backward::Embed { gradient, .. } | Backward::Pointwise { gradient, .. }) => {
+                vec![gradient]
+            }
         };
-        buffers.extend(self.residual().map(|residual| residual.skip));
-        if let Some(backprop) = self.backprop() {
-            buffers.extend(backprop.addend);
-            buffers.extend(backprop.gate.map(|gate| gate.preactivations));
+        if let Some(Backprop { addend, gate, .. }) = self.backprop() {
+            buffers.extend(addend.into_iter().chain(gate.map(|gate| gate.preactivations)));
         }
         buffers
     }
 
     pub fn writes(&self) -> Vec<Buffer> {
-        let mut buffers = Vec::new();
-        if let Some((_, preactivations)) = self.kept_gate() {
-            buffers.push(preactivations);
-        }
-        if let Some(emit) = self.emit() {
-            buffers.extend(emit.plain);
-            buffers.extend(emit.dropped.map(|dropped| dropped.buffer));
-        }
-        if let Some(backprop) = self.backprop() {
-            buffers.extend(backprop.sum);
-            buffers.extend(backprop.gate.map(|gate| gate.gradient));
+        let mut buffers: Vec<Buffer> = self.forward().into_iter().flat_map(Forward::writes).collect();
+        if let Some(Backprop { sum, gate, .. }) = self.backprop() {
+            buffers.extend(sum.into_iter().chain(gate.map(|gate| gate.gradient)));
         }
         buffers
+    }
+
+    fn backprop(&self) -> Option<Backprop> {
+        match *self {
+            FusedOp::Forward(_) | FusedOp::Backward(Backward::Embed { .. }) => None,
+            FusedOp::Softmax { backprop, .. } => backprop,
+            FusedOp::Backward(
+                Backward::Conv { backprop, .. }
+                | Backward::Lstm { backprop, .. }
+                | Backward::Pointwise { backprop, .. },
+            ) => Some(backprop),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 mod weights;
 
-pub(crate) use weights::{Field, Init, Role, Weights, transpose};
+pub(crate) use weights::{Field, Init, Weights, transpose};
 
 use crate::error::{Result, ensure};
 

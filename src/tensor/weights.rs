@@ -3,16 +3,18 @@
 //! Backends see every matrix in *row order*, `[output][tap][input]`, with the current position as the last tap.
 //! Files use fairseq's names and shapes, which differ from that only for convolutions.
 
-use rayon::prelude::*;
-
 use crate::random::{Rng, derive};
+use crate::threads;
 
 /// A matrix, with perhaps a gain and a bias for each of its outputs.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Weights {
     /// What its tensors' names start with.
     pub name: String,
-    pub role: Role,
+    /// What they end with, which tells an LSTM's two matrices apart.
+    pub suffix: &'static str,
+    /// Whether files hold the matrix with a column for each output, as fairseq does for a convolution.
+    pub is_transposed: bool,
     /// The outputs are `parts` consecutive groups of `width`: value and gate, or an LSTM's i, f, g and o.
     pub parts: usize,
     pub width: usize,
@@ -23,17 +25,12 @@ pub(crate) struct Weights {
     pub normalized: bool,
     pub biased: bool,
     pub init: Init,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    /// One row per word, looked up and never multiplied.
-    Embedding,
-    Convolution,
-    /// A linear map, or a table that a softmax is tied to, whose rows are looked up as well.
-    Linear,
-    LstmInput,
-    LstmRecurrent,
+    /// Whether products read the matrix, so that backends keep packed copies of it.
+    pub is_multiplied: bool,
+    /// Whether it has a row for each word. Such a table takes AdamW's steps even under Muon.
+    pub is_table: bool,
+    /// Whether a batch gives a gradient to only a few rows, so that an update can pass over the others.
+    pub has_sparse_gradient: bool,
 }
 
 /// One of the tensors of a [`Weights`].
@@ -57,20 +54,29 @@ pub(crate) enum Init {
     },
 }
 
-/// `<pad>`, whose row of an embedding starts at zero, as in fairseq.
+/// `<pad>`, whose row starts at zero, as in fairseq, in an embedding that is only looked up.
 const PAD_ID: usize = 1;
 
-impl Role {
-    /// Whether products read the matrix, so that backends keep packed copies of it.
-    pub fn is_multiplied(self) -> bool {
-        match self {
-            Role::Embedding => false,
-            Role::Convolution | Role::Linear | Role::LstmInput | Role::LstmRecurrent => true,
+impl Weights {
+    /// A plain matrix, which products read. It has no gain and no bias.
+    pub fn matrix(name: &str, width: usize, inputs: usize, init: Init) -> Weights {
+        Weights {
+            name: name.to_owned(),
+            suffix: "",
+            is_transposed: false,
+            parts: 1,
+            width,
+            taps: 1,
+            inputs,
+            normalized: false,
+            biased: false,
+            init,
+            is_multiplied: true,
+            is_table: false,
+            has_sparse_gradient: false,
         }
     }
-}
 
-impl Weights {
     pub fn outputs(&self) -> usize {
         self.parts * self.width
     }
@@ -99,20 +105,14 @@ impl Weights {
             Field::Gain => "weight_g",
             Field::Bias => "bias",
         };
-        let suffix = match self.role {
-            Role::LstmInput => "_ih",
-            Role::LstmRecurrent => "_hh",
-            Role::Embedding | Role::Convolution | Role::Linear => "",
-        };
-        format!("{}.{stem}{suffix}", self.name)
+        format!("{}.{stem}{}", self.name, self.suffix)
     }
 
     pub fn file_shape(&self, field: Field) -> Vec<usize> {
-        let is_convolution = self.is_transposed_in_files(Field::Matrix);
         match field {
-            Field::Matrix if is_convolution => vec![self.taps, self.inputs, self.outputs()],
+            Field::Matrix if self.is_transposed => vec![self.taps, self.inputs, self.outputs()],
             Field::Matrix => vec![self.outputs(), self.inputs],
-            Field::Gain if is_convolution => vec![1, 1, self.outputs()],
+            Field::Gain if self.is_transposed => vec![1, 1, self.outputs()],
             Field::Gain => vec![self.outputs(), 1],
             Field::Bias => vec![self.outputs()],
         }
@@ -120,10 +120,7 @@ impl Weights {
 
     /// Whether files hold `field` with a column for each output.
     pub fn is_transposed_in_files(&self, field: Field) -> bool {
-        match self.role {
-            Role::Convolution => field == Field::Matrix,
-            Role::Embedding | Role::Linear | Role::LstmInput | Role::LstmRecurrent => false,
-        }
+        self.is_transposed && field == Field::Matrix
     }
 
     pub fn to_file_order(&self, field: Field, row_order: Vec<f32>) -> Vec<f32> {
@@ -133,8 +130,8 @@ impl Weights {
     /// A new matrix in row order. Each row has its own random stream, so the thread count changes nothing.
     pub fn initial_matrix(&self, seed: u64, dropout: f32) -> Vec<f32> {
         let mut matrix = vec![0.0; self.len(Field::Matrix)];
-        matrix.par_chunks_mut(self.row_len()).enumerate().for_each(|(index, row)| {
-            if self.role == Role::Embedding && index == PAD_ID {
+        threads::map(matrix.chunks_mut(self.row_len()).enumerate(), |(index, row)| {
+            if !self.is_multiplied && index == PAD_ID {
                 return;
             }
             let mut rng = Rng::new(derive(seed, index as u64));
@@ -154,7 +151,7 @@ impl Weights {
     }
 
     pub fn row_norms(&self, matrix: &[f32]) -> Vec<f32> {
-        matrix.par_chunks(self.row_len()).map(|row| dot(row, row).sqrt() as f32).collect()
+        threads::map(matrix.chunks(self.row_len()), |row| dot(row, row).sqrt() as f32)
     }
 
     /// Turns the gradient of the normalised matrix into that of the stored one, and returns that of the gains. A row
@@ -191,7 +188,7 @@ pub(crate) fn transpose(matrix: &[f32], columns: usize) -> Vec<f32> {
     const BAND: usize = 16;
     let rows = matrix.len() / columns;
     let mut transposed = vec![0.0; matrix.len()];
-    transposed.par_chunks_mut(BAND * rows).enumerate().for_each(|(band, target)| {
+    threads::map(transposed.chunks_mut(BAND * rows).enumerate(), |(band, target)| {
         for (row, source) in matrix.chunks(columns).enumerate() {
             for (column, &value) in source[band * BAND..].iter().take(BAND).enumerate() {
                 target[column * rows + row] = value;
@@ -207,17 +204,7 @@ mod tests {
 
     #[test]
     fn a_normalised_row_of_zeros_has_no_gradient() {
-        let weights = Weights {
-            name: "layer".into(),
-            role: Role::Linear,
-            parts: 1,
-            width: 2,
-            taps: 1,
-            inputs: 2,
-            normalized: true,
-            biased: false,
-            init: Init::Uniform { bound: 1.0 },
-        };
+        let weights = Weights { normalized: true, ..Weights::matrix("layer", 2, 2, Init::Uniform { bound: 1.0 }) };
         let mut gradient = [1.0f32, 2.0, 3.0, 4.0];
         let of_gains = weights.backpropagate_norm(&[0.0, 0.0, 2.0, 0.0], &[1.0, 1.0], &mut gradient);
         assert_eq!(of_gains, [0.0, 3.0]);

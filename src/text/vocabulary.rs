@@ -9,7 +9,6 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::sync::OnceLock;
 
-use rayon::slice::ParallelSliceMut;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::spelling::Spelling;
@@ -162,7 +161,9 @@ impl Vocabulary {
         let kept = (Self::UNK + 1..seen.len() as u32).filter(|&id| count(id) >= min_count);
         // The keys settle nearly every comparison without a look at the table, which would miss the cache.
         let mut kept: Vec<_> = kept.map(|id| ((Reverse(count(id)), prefix(seen.word(id))), id)).collect();
-        kept.par_sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| seen.word(a.1).cmp(seen.word(b.1))));
+        crate::threads::sort_unstable_by(&mut kept, |a, b| {
+            a.0.cmp(&b.0).then_with(|| seen.word(a.1).cmp(seen.word(b.1)))
+        });
         kept.truncate(max_size.map_or(usize::MAX, |size| size - MARKERS.len()));
         let size = MARKERS.len() + kept.len();
         ensure!(size <= MAX_WORDS, "{size} words are past the vocabulary's limit of {MAX_WORDS}; keep fewer of them");

@@ -78,7 +78,7 @@ impl<'a> Needs<'a> {
                 dropout: Dropout::new(recipe.dropout, 0, 0),
                 loss_scale: 1.0,
                 accumulate: false,
-                update: Some(recipe.step(recipe.lr).update()),
+                update: Some(recipe.step(recipe.lr)),
             },
             parameters: room.parameter_bytes(network, recipe.optimizer),
             recipe,

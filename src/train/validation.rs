@@ -19,8 +19,7 @@ const FEWEST_BATCH_TOKENS: usize = 256;
 pub(super) fn batch_tokens(network: &Network, recipe: &Recipe, ranks: usize) -> usize {
     let pass_tokens = recipe.batch_tokens / recipe.accumulate / ranks;
     // On a GPU every line is followed by gap rows, so the shortest take a row for each tap.
-    let most_taps = network.weights.iter().map(|weights| weights.taps).max().unwrap_or(1);
-    let rows_per_token = if recipe.mode == Mode::Sentence { most_taps } else { 1 };
+    let rows_per_token = if recipe.mode == Mode::Sentence { network.most_taps() } else { 1 };
     (pass_tokens / rows_per_token).clamp(FEWEST_BATCH_TOKENS, Scoring::default().batch_tokens)
 }
 

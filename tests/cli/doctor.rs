@@ -9,7 +9,7 @@ fn a_machine_without_a_gpu_is_healthy_and_is_told_why() {
 
     let checks = report["kernels"].as_array().unwrap();
     let fastest = report["devices"][0]["kernels"].as_str().unwrap();
-    for probe in ["convolution", "tail of width 128", "lstm", "update", "carried states"] {
+    for probe in ["convolution", "tail of width 128", "lstm", "muon update", "carried states"] {
         let check = checks.iter().find(|check| check["name"] == format!("{fastest} {probe}"));
         assert_eq!(check.is_some(), fastest != "plain", "{probe} in {report}");
     }

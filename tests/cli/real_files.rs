@@ -175,7 +175,7 @@ mod in_bounded_memory {
     use super::*;
     use crate::runs::QUICK;
 
-    const LIMIT: &str = "export RAYON_NUM_THREADS=2; ulimit -d 100000";
+    const LIMIT: &str = "export OMP_NUM_THREADS=2; ulimit -d 100000";
 
     #[test]
     fn one_line_of_300_000_words_is_trained_on_and_scored_whole() {

@@ -3,11 +3,11 @@
 use super::gate;
 use super::pass::{Context, Execution};
 use super::pointwise::{backprop_sweeps, emit_sweeps};
+use super::product::toom_cook::Algorithm;
+use super::product::weight_gradient::Outer;
+use super::product::windows::Windows;
 use super::row::Row;
 use super::simd::Packet;
-use super::toom_cook::Algorithm;
-use super::weight_gradient::Outer;
-use super::windows::Windows;
 use crate::backend::profile::Pass;
 use crate::error::Result;
 use crate::tape::program::{Backprop, Buffer, Emit};

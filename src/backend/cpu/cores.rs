@@ -3,17 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::arithmetic::Arithmetic;
 use super::memory::{Memory, Meter};
 use super::pool::Pool;
+use super::product::arithmetic::Arithmetic;
+use super::product::scratch::SCRATCH_PACKETS;
 use super::row::{Format, Row};
-use super::scratch::SCRATCH_PACKETS;
 use super::simd::{self, Isa, Packet, packets_for};
 use crate::backend::{DeviceInfo, Kernels, Options};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::tape::MAX_WIDTH;
-
-const MAX_THREADS: usize = 1024;
 
 /// The instructions and threads that run kernels.
 pub(super) struct Cores {
@@ -50,7 +48,8 @@ impl Cores {
         self.zeros.packets(0..self.zeros.len())
     }
 
-    /// Returns false and true in turn.
+    /// Returns false and true in turn. An LSTM's steps sweep their weights back and forth by it, so that each begins
+    /// with those that are still cached.
     pub fn next_turn(&self) -> bool {
         self.turn.fetch_not(Relaxed)
     }
@@ -67,13 +66,6 @@ impl Cores {
             tuning: None,
         }
     }
-}
-
-pub(super) fn threads(options: &Options) -> Result<usize> {
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-    let threads = options.threads.unwrap_or_else(cores);
-    ensure!((1..=MAX_THREADS).contains(&threads), "the number of threads must be 1 to {MAX_THREADS}, not {threads}");
-    Ok(threads)
 }
 
 pub(super) fn choose(options: &Options) -> Result<(Isa, Arithmetic)> {

@@ -1,7 +1,7 @@
 //! The softmax's arithmetic on one row of logits, a group at a time.
 
+use super::product::scratch::Limits;
 use super::row::{Format, RowMut};
-use super::scratch::Limits;
 use super::simd::{COARSE_SERIES, FINE_SERIES, LANES, Packet, SUBNORMAL_GUARD, Vector, vectorized};
 
 /// Groups are fixed, so that the sums do not depend on how blocks are cut.

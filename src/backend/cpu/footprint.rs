@@ -1,17 +1,17 @@
 //! An estimate of the memory that training takes, from shapes alone.
 
-use super::arithmetic::Arithmetic;
 use super::cores::choose;
-use super::packed::{Direction, Packed};
 use super::plan::goal_of;
+use super::product::arithmetic::Arithmetic;
+use super::product::packed::{Direction, Packed};
+use super::product::toom_cook::Algorithm;
 use super::simd::{Isa, Packet, packets_for};
 use super::softmax::chunk_rows;
-use super::toom_cook::Algorithm;
 use crate::backend::{Learn, MAX_BATCH_ROWS, Optimizer, Options, Store};
 use crate::error::Result;
-use crate::tape::Network;
-use crate::tape::program::{Buffer, FusedOp, Program};
-use crate::tensor::{Field, Role, Weights};
+use crate::tape::program::{Buffer, Core, Program};
+use crate::tape::{Network, Op};
+use crate::tensor::{Field, Weights};
 
 /// The estimate for one precision.
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ impl Footprint {
             if optimizer.orthogonalizes(network, id) {
                 largest_direction = largest_direction.max(matrix);
             }
-            if weights.role.is_multiplied() {
+            if weights.is_multiplied {
                 let copy =
                     |algorithm, direction| Packed::packets(&self.isa, self.arithmetic, weights, algorithm, direction);
                 let training = self.algorithm(weights);
@@ -67,7 +67,7 @@ impl Footprint {
                 Algorithm::ToomCook(_) => packets * algorithm.products() / algorithm.outputs(),
             }
         };
-        let layers = network.weights.iter().filter(|weights| !matches!(weights.role, Role::Embedding | Role::Linear));
+        let layers = network.ops.iter().flat_map(Op::products).map(|id| &network.weights[id]);
         layers.map(encoded).max().unwrap_or(0)
     }
 
@@ -95,30 +95,23 @@ impl Footprint {
         let mut peak = 0;
         for (fused, freed) in program.fused_ops.iter().zip(freed) {
             live += fused.writes().into_iter().map(packets_of).sum::<usize>();
-            live += self.kept_packets_per_row(network, fused);
+            live += fused.forward().map_or(0, |forward| self.kept_packets_per_row(network, forward.core));
             peak = peak.max(live);
             live -= freed;
         }
         peak
     }
 
-    /// What `fused` keeps for the backward pass, besides the program's buffers.
-    fn kept_packets_per_row(self, network: &Network, fused: &FusedOp) -> usize {
+    /// What `core` keeps for the backward pass, besides the program's buffers.
+    fn kept_packets_per_row(self, network: &Network, core: Core) -> usize {
         let format = self.arithmetic.storage();
-        match fused {
-            FusedOp::Lstm { weights, .. } => {
+        match core {
+            Core::Lstm { weights, .. } => {
                 // It keeps four gates and the output, and the cell in f32.
                 let packets = packets_for(network.weights[weights.recurrent].inputs);
                 format.packed(5 * packets) + packets
             }
-            FusedOp::Embed { .. }
-            | FusedOp::Conv { .. }
-            | FusedOp::Pointwise { .. }
-            | FusedOp::Softmax { .. }
-            | FusedOp::ConvBackward { .. }
-            | FusedOp::LstmBackward { .. }
-            | FusedOp::PointwiseBackward { .. }
-            | FusedOp::EmbedBackward { .. } => 0,
+            Core::Embed { .. } | Core::Conv { .. } | Core::Pointwise { .. } => 0,
         }
     }
 

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use super::memory::{Matrix, span};
 use super::pass::{Context, Execution};
+use super::product::weight_gradient::Outer;
+use super::product::windows::Windows;
 use super::row::{Format, Row, RowMut};
 use super::simd::{Packet, vectorized};
-use super::weight_gradient::Outer;
-use super::windows::Windows;
 use crate::backend::profile::{Pass, Work};
 use crate::error::Result;
 use crate::tape::program::{Backprop, Buffer, Emit};
@@ -73,18 +73,25 @@ impl<'a> Execution<'a> {
                 let previous = |which, row| self.previous(&recurrence, weights.recurrent, which, row);
                 let live_segments = segments[..recurrence.live(step)].iter();
                 let hidden = Windows::of_rows(live_segments.map(|rows| previous(HIDDEN, rows.start + step)));
-                work += self.context.forward(parameters, &hidden, GATES, &|live, first, sums| {
-                    let row = segments[live].start + step;
-                    let packets = span(first / GATES, sums.len() / GATES);
-                    // SAFETY: an epilogue has its part of the row to itself, and this step reads only earlier rows.
-                    unsafe {
-                        let gates = gates.part_mut(row, span(first, sums.len()));
-                        let cells = states[CELL].part_mut(row, packets.clone());
-                        cell(&cores.isa, sums, gates, previous(CELL, row).part(packets.clone()), cells);
-                        states[HIDDEN].write(&cores.isa, row, packets.start, &sums[..packets.len()]);
-                        self.emit(emit, row, packets.start, &mut sums[..packets.len()]);
-                    }
-                })?;
+                work += self.context.product(
+                    parameters,
+                    &parameters.forward(),
+                    &hidden,
+                    GATES,
+                    cores.next_turn(),
+                    &|live, first, sums| {
+                        let row = segments[live].start + step;
+                        let packets = span(first / GATES, sums.len() / GATES);
+                        // SAFETY: an epilogue has its part of the row to itself, and this step reads only earlier rows.
+                        unsafe {
+                            let gates = gates.part_mut(row, span(first, sums.len()));
+                            let cells = states[CELL].part_mut(row, packets.clone());
+                            cell(&cores.isa, sums, gates, previous(CELL, row).part(packets.clone()), cells);
+                            states[HIDDEN].write(&cores.isa, row, packets.start, &sums[..packets.len()]);
+                            self.emit(emit, row, packets.start, &mut sums[..packets.len()]);
+                        }
+                    },
+                )?;
             }
             for which in [HIDDEN, CELL] {
                 self.carry(layout.row(weights.recurrent, which), &|last| states[which].row(last));
@@ -118,21 +125,29 @@ impl<'a> Execution<'a> {
                     if live < continuing { gates.row(segments[live].start + step + 1) } else { cores.zeros() }
                 };
                 let later = Windows::of_rows((0..recurrence.live(step)).map(next_gates));
-                work += self.context.input_gradient(parameters, &later, &|live, first, d_hidden| {
-                    let row = segments[live].start + step;
-                    let packets = span(first, d_hidden.len());
-                    // SAFETY: an epilogue has its part of the row to itself, and this step reads only later gates.
-                    let gates = unsafe { gates.part_mut(row, packets.start * GATES..packets.end * GATES) };
-                    // SAFETY: as above.
-                    let d_cells = unsafe { cell_gradients.part_mut(live, packets.clone()) };
-                    // A segment that ends here has no gradient from later steps.
-                    if live >= continuing {
-                        d_cells.words.fill(0.0);
-                    }
-                    let cells = [previous(CELL, row).part(packets.clone()), states[CELL].part(row, packets.clone())];
-                    let d_outputs = [Row::of(d_hidden), self.buffer(gradient).part(row, packets)];
-                    cell_backward(&cores.isa, d_outputs, cells, d_cells, gates);
-                })?;
+                work += self.context.product(
+                    parameters,
+                    &parameters.backward(),
+                    &later,
+                    1,
+                    cores.next_turn(),
+                    &|live, first, d_hidden| {
+                        let row = segments[live].start + step;
+                        let packets = span(first, d_hidden.len());
+                        // SAFETY: an epilogue has its part of the row to itself, and this step reads only later gates.
+                        let gates = unsafe { gates.part_mut(row, packets.start * GATES..packets.end * GATES) };
+                        // SAFETY: as above.
+                        let d_cells = unsafe { cell_gradients.part_mut(live, packets.clone()) };
+                        // A segment that ends here has no gradient from later steps.
+                        if live >= continuing {
+                            d_cells.words.fill(0.0);
+                        }
+                        let cells =
+                            [previous(CELL, row).part(packets.clone()), states[CELL].part(row, packets.clone())];
+                        let d_outputs = [Row::of(d_hidden), self.buffer(gradient).part(row, packets)];
+                        cell_backward(&cores.isa, d_outputs, cells, d_cells, gates);
+                    },
+                )?;
             }
             Ok(work)
         })?;

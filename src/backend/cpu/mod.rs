@@ -1,62 +1,45 @@
 //! The CPU backend: one matrix-product loop with many epilogues, in four number formats. `docs/cpu.md` has the design.
 
-mod arithmetic;
-mod columns;
 mod conv;
 mod cores;
 mod embedding;
-mod encode;
 mod exponentials;
 mod footprint;
 mod gate;
-mod gemm;
-mod grid;
 mod lstm;
 mod memory;
 mod muon;
-mod operand;
-mod packed;
 mod parameters;
 mod pass;
 mod peak;
 mod plan;
 mod pointwise;
 mod pool;
-#[cfg(test)]
-mod product_tests;
+mod product;
 mod reduce;
 mod row;
 mod rules;
-mod scratch;
 mod simd;
 mod softmax;
 mod state;
-mod step;
 #[cfg(test)]
 mod tests;
-mod tile;
-#[cfg(target_arch = "x86_64")]
-mod tile_amx;
-mod toom_cook;
-mod transpose;
 mod update;
-mod weight_gradient;
-mod windows;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use arithmetic::Arithmetic;
-use cores::{Cores, choose, threads, variants};
+use cores::{Cores, choose, variants};
 pub(super) use footprint::Footprint;
 use memory::Arena;
 use parameters::ParameterSet;
 use pass::{Context, Stopwatch};
 pub use peak::{Peak, peak};
 use plan::{Plan, goal_of};
+use product::arithmetic::Arithmetic;
+use product::toom_cook::Algorithm;
 use simd::Isa;
 use state::StateLayout;
-use toom_cook::Algorithm;
 
 use super::PendingScores;
 use super::profile::{KernelTime, Pass};
@@ -87,7 +70,7 @@ struct Cpu {
 
 pub(super) fn open(network: Arc<Network>, options: &Options) -> Result<Box<dyn Backend>> {
     let (isa, arithmetic) = choose(options)?;
-    Ok(Box::new(Cpu::new(network, isa, arithmetic, threads(options)?)?))
+    Ok(Box::new(Cpu::new(network, isa, arithmetic, crate::threads::count(options.threads)?)?))
 }
 
 impl Cpu {
@@ -151,7 +134,7 @@ impl Cpu {
     fn repack(&mut self) -> Result<()> {
         for parameters in &mut self.parameter_sets {
             parameters.note_update();
-            if parameters.weights.role.is_multiplied() {
+            if parameters.weights.is_multiplied {
                 let stopwatch = Stopwatch::start(self.profile.as_ref());
                 parameters.prepare(&self.cores, &self.arena.meter, Some(parameters.algorithm))?;
                 let len = parameters.weights.len(Field::Matrix);

@@ -1,16 +1,16 @@
 //! Muon's orthogonalisation of one matrix, by the products that the layers use and in their arithmetic.
 
-use super::arithmetic::Sum;
-use super::encode::encode_row;
-use super::gemm::{Epilogue, Panels, panel_stride};
 use super::memory::{Matrix, span};
 use super::pass::Context;
+use super::product::arithmetic::SumLayout;
+use super::product::encode::encode_row;
+use super::product::gemm::{Epilogue, Panels, panel_stride};
+use super::product::scratch::Scratch;
+use super::product::toom_cook::Algorithm;
+use super::product::transpose::{finish_panel, transpose_band};
+use super::product::windows::Windows;
 use super::row::{Format, Row, RowMut, copy};
-use super::scratch::Scratch;
 use super::simd::{LANES, Packet, packets_for, vectorized};
-use super::toom_cook::Algorithm;
-use super::transpose::{finish_panel, transpose_band};
-use super::windows::Windows;
 use crate::backend::optimizer::{NEWTON_SCHULZ, NEWTON_SCHULZ_ITERATIONS};
 use crate::backend::profile::Work;
 use crate::error::Result;
@@ -102,7 +102,7 @@ impl Context<'_> {
             Right::Plain(matrix) => (matrix.packets, matrix.rows),
             Right::Transposed(matrix, terms) => (packets_for(matrix.rows), terms),
         };
-        let sum = Sum::new(&cores.isa, cores.arithmetic, terms);
+        let sum = SumLayout::new(&cores.isa, cores.arithmetic, terms);
         let memory = self.arena.matrix(count, panel_stride(ONE_PRODUCT, &sum), Format::F32)?;
         match right {
             Right::Plain(matrix) => self.make_panels(&Windows::of_matrix(matrix), 0, ONE_PRODUCT, &sum, &memory),
@@ -114,7 +114,7 @@ impl Context<'_> {
     }
 
     /// Makes each 16 rows of `matrix` the columns of a panel.
-    fn make_panels_of_rows(&self, matrix: &Matrix, sum: &Sum, panels: &Matrix) {
+    fn make_panels_of_rows(&self, matrix: &Matrix, sum: &SumLayout, panels: &Matrix) {
         let cores = self.cores;
         let isa = &cores.isa;
         cores.pool.split(panels.rows, LANES * sum.terms, &|own, scratch| {

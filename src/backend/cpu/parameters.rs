@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::cores::Cores;
-use super::gemm::Panels;
 use super::memory::{Memory, Meter, span};
-use super::packed::{Direction, Packed, Source, output_packets, outputs_in};
+use super::product::gemm::Panels;
+use super::product::packed::{Direction, Packed, Source, output_packets, outputs_in};
+use super::product::toom_cook::Algorithm;
+use super::product::transpose::transpose_band;
 use super::simd::{LANES, packets_for};
-use super::toom_cook::Algorithm;
-use super::transpose::transpose_band;
 use crate::backend::{Store, StoredWeights};
 use crate::error::Result;
 use crate::tensor::{Field, Weights, transpose};
@@ -117,7 +117,7 @@ pub(super) struct ParameterSet {
     gradients: Option<Fields>,
     momentum: Option<Fields>,
     squares: Option<Fields>,
-    /// For a table that is only looked up, whether each packet of its rows may have a gradient other than zero.
+    /// Where the gradient is sparse, whether each packet of its rows may have a gradient other than zero.
     has_gradient: Vec<AtomicBool>,
     /// The algorithm of the pass that was last prepared.
     pub algorithm: Algorithm,
@@ -127,7 +127,7 @@ pub(super) struct ParameterSet {
 
 impl ParameterSet {
     pub fn new(weights: &Weights) -> ParameterSet {
-        let sparse_packets = if weights.role.is_multiplied() { 0 } else { output_packets(weights) };
+        let sparse_packets = if weights.has_sparse_gradient { output_packets(weights) } else { 0 };
         ParameterSet {
             weights: weights.clone(),
             frozen: None,
@@ -285,7 +285,7 @@ impl ParameterSet {
         if learning.is_some() || self.frozen.is_none() {
             self.reserve(cores, meter, Store::Values)?;
         }
-        if !self.weights.role.is_multiplied() {
+        if !self.weights.is_multiplied {
             return Ok(());
         }
         self.algorithm = learning.unwrap_or(Algorithm::direct(&self.weights));

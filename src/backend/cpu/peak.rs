@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::cores::{self, Cores};
 use super::memory::Memory;
+use super::product::step::{Step, with_step};
 use super::simd::{LANES, Packet, vectorized};
-use super::step::{Step, with_step};
 use crate::backend::{DeviceInfo, Options};
 use crate::error::Result;
 
@@ -33,7 +33,7 @@ pub struct Peak {
 pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
     let (isa, arithmetic) = cores::choose(options)?;
     let meter = Arc::default();
-    let cores = Cores::new(isa, arithmetic, cores::threads(options)?, &meter)?;
+    let cores = Cores::new(isa, arithmetic, crate::threads::count(options.threads)?, &meter)?;
     let pool = &cores.pool;
     let threads = cores.pool.threads();
     let best_rate = |amount: usize, tasks, task: &(dyn Fn(usize) -> f32 + Sync)| {
@@ -53,7 +53,7 @@ pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
         #[cfg(target_arch = "x86_64")]
         _ if arithmetic.runs_on_amx(&isa) => {
             let steps = 4 * LANES * LANES * TURNS;
-            best_rate(step_flops * steps, 8 * threads, &|_| multiply_tiles(&isa, arithmetic.is_scaled()))
+            best_rate(step_flops * steps, 8 * threads, &|_| multiply_tiles(arithmetic.is_scaled()))
         }
         _ => {
             let steps = chains(isa.tile.registers) * TURNS;
@@ -75,8 +75,8 @@ const fn chains(registers: usize) -> usize {
 }
 
 #[cfg(target_arch = "x86_64")]
-fn multiply_tiles(isa: &super::simd::Isa, in_bytes: bool) -> f32 {
-    let amx = super::simd::amx::Amx::new(isa, LANES);
+fn multiply_tiles(in_bytes: bool) -> f32 {
+    let amx = super::simd::amx::Amx::new(LANES);
     for _ in 0..TURNS {
         amx.multiply_add::<0, 4, 6>(in_bytes);
         amx.multiply_add::<1, 4, 7>(in_bytes);

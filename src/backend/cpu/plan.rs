@@ -8,7 +8,7 @@ use super::pass::{Context, Execution};
 use crate::backend::{Carried, Learn};
 use crate::data::Batch;
 use crate::error::Result;
-use crate::tape::program::{Buffer, FusedOp, Goal, Program};
+use crate::tape::program::{Backward, Buffer, Core, Forward, FusedOp, Goal, Program};
 use crate::tape::{Network, WeightsId};
 
 /// A program, and when each of its buffers is live.
@@ -50,41 +50,58 @@ impl Plan {
 
     fn execute<'a>(&self, run: &mut Execution<'a>) -> Result<Vec<f32>> {
         let mut logprobs = Vec::new();
-        let mut recurrences: HashMap<WeightsId, Recurrence<'a>> = HashMap::new();
+        let mut recurrences = Recurrences::new();
         for (index, fused) in self.program.fused_ops.iter().enumerate() {
             for &buffer in &self.births[index] {
                 run.allocate(buffer)?;
             }
             match *fused {
-                FusedOp::Embed { table, emit } => run.embed(table, &emit),
-                FusedOp::Conv { input, weights, gate, preactivations, emit } => {
-                    run.conv(input, weights, gate, preactivations, &emit)?;
-                }
-                FusedOp::Lstm { input, weights, emit } => {
-                    let recurrence = run.lstm(input, weights, &emit)?;
-                    if run.learn.is_some() {
-                        recurrences.insert(weights.recurrent, recurrence);
-                    }
-                }
-                FusedOp::Pointwise { input, emit } => run.pointwise(input, &emit),
+                FusedOp::Forward(forward) => run.forward(forward, &mut recurrences)?,
                 FusedOp::Softmax { input, backprop } => logprobs = run.softmax(input, backprop.as_ref())?,
-                FusedOp::ConvBackward { gradient, input, weights, backprop } => {
-                    run.conv_backward(gradient, input, weights, &backprop)?;
-                }
-                FusedOp::LstmBackward { gradient, input, weights, backprop } => {
-                    let recurrence = recurrences.remove(&weights.recurrent).expect("the forward pass has run");
-                    run.lstm_backward(&recurrence, gradient, input, weights, &backprop)?;
-                }
-                FusedOp::PointwiseBackward { gradient, backprop } => {
-                    run.pointwise_backward(run.buffer(gradient), run.width(gradient), &backprop);
-                }
-                FusedOp::EmbedBackward { gradient, table } => run.embed_backward(gradient, table),
+                FusedOp::Backward(backward) => run.backward(backward, &mut recurrences)?,
             }
             for &buffer in &self.deaths[index] {
                 run.release(buffer);
             }
         }
         Ok(logprobs)
+    }
+}
+
+/// What each LSTM's forward pass has left for its backward pass.
+type Recurrences<'a> = HashMap<WeightsId, Recurrence<'a>>;
+
+impl<'a> Execution<'a> {
+    fn forward(&self, Forward { core, emit }: Forward, recurrences: &mut Recurrences<'a>) -> Result<()> {
+        match core {
+            Core::Embed { table } => self.embed(table, &emit),
+            Core::Conv { input, weights, gate, preactivations } => {
+                self.conv(input, weights, gate, preactivations, &emit)?
+            }
+            Core::Lstm { input, weights } => {
+                let recurrence = self.lstm(input, weights, &emit)?;
+                recurrences.extend(self.learn.map(|_| (weights.recurrent, recurrence)));
+            }
+            Core::Pointwise { input } => self.pointwise(input, &emit),
+        }
+        Ok(())
+    }
+
+    fn backward(&self, backward: Backward, recurrences: &mut Recurrences<'a>) -> Result<()> {
+        match backward {
+            Backward::Embed { gradient, table } => self.embed_backward(gradient, table),
+            Backward::Conv { gradient, input, weights, backprop } => {
+                self.conv_backward(gradient, input, weights, &backprop)?
+            }
+            Backward::Lstm { gradient, input, weights, backprop } => {
+                let recurrence = recurrences.remove(&weights.recurrent).expect("the forward pass has run");
+                self.lstm_backward(&recurrence, gradient, input, weights, &backprop)?;
+            }
+            Backward::Pointwise { gradient, backprop } => {
+                self.pointwise_backward(self.buffer(gradient), self.width(gradient), &backprop);
+            }
+        }
+        Ok(())
     }
 }
 

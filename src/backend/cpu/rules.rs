@@ -1,7 +1,7 @@
 //! What each optimiser does to a run of parameters, given their gradient.
 
 use super::simd::{SUBNORMAL_GUARD, vectorized};
-use crate::backend::Update;
+use crate::backend::Step;
 use crate::backend::optimizer::ADAMW_EPSILON;
 
 /// AdamW's mean squares stop shrinking here, short of subnormal numbers and far below its epsilon's square.
@@ -26,7 +26,7 @@ pub(super) struct AdamW {
 
 impl AdamW {
     /// The factors for the `count`th update, from 1, at the rate `lr`.
-    pub fn new(update: &Update, lr: f32, count: u64) -> AdamW {
+    pub fn new(update: &Step, lr: f32, count: u64) -> AdamW {
         let [first, second] = update.betas.map(|beta| 1.0 - f64::from(beta).powf(count as f64));
         AdamW {
             betas: update.betas,
@@ -55,8 +55,8 @@ fn look_ahead(velocity: &mut f32, gradient: f32, momentum: f32) -> f32 {
 }
 
 vectorized! {
-    pub(super) fn nesterov<V>(values: &mut [f32], velocities: &mut [f32], gradient: Gradient, update: &Update) {
-        let Update { lr, momentum, weight_decay, .. } = *update;
+    pub(super) fn nesterov<V>(values: &mut [f32], velocities: &mut [f32], gradient: Gradient, update: &Step) {
+        let Step { lr, momentum, weight_decay, .. } = *update;
         let decay = lr * weight_decay;
         let Gradient { raw, mix } = gradient;
         let pairs = values.iter_mut().zip(velocities);

@@ -9,14 +9,13 @@ use super::simd::{Isa, Packet, packets_for};
 use crate::backend::Carried;
 use crate::error::{Result, ensure};
 use crate::tape::{Network, WeightsId};
-use crate::tensor::Role;
 
 /// Where each row of a state lies.
 pub(super) struct StateLayout {
     /// One slot for each row, with the softmax's last input at the end.
     slots: Vec<Slot>,
-    /// Each of the network's weights has the slots from this one on.
-    first_slots: Vec<usize>,
+    /// Each of the network's weights that owns any slots has them from this one on.
+    first_slots: Vec<Option<usize>>,
 }
 
 /// The place of one row in a state.
@@ -47,21 +46,11 @@ impl Slot {
 
 impl StateLayout {
     pub fn new(network: &Network, format: Format) -> StateLayout {
-        let mut layout = StateLayout { slots: Vec::new(), first_slots: Vec::new() };
-        for weights in &network.weights {
-            layout.first_slots.push(layout.slots.len());
-            match weights.role {
-                Role::LstmRecurrent => {
-                    // These are `h` and `c`.
-                    layout.push(weights.inputs, format);
-                    layout.push(weights.inputs, Format::F32);
-                }
-                Role::Convolution => {
-                    for _ in 1..weights.taps {
-                        layout.push(weights.inputs, format);
-                    }
-                }
-                Role::Embedding | Role::Linear | Role::LstmInput => {}
+        let mut layout = StateLayout { slots: Vec::new(), first_slots: vec![None; network.weights.len()] };
+        for carry in network.carries() {
+            layout.first_slots[carry.owner].get_or_insert(layout.slots.len());
+            for _ in 0..carry.rows {
+                layout.push(carry.width, if carry.is_running_sum { Format::F32 } else { format });
             }
         }
         layout.push(network.widths[network.softmax.input], format);
@@ -75,7 +64,7 @@ impl StateLayout {
 
     /// A convolution's rows are its last inputs, oldest first. An LSTM's recurrent weights have `h` and `c`.
     pub fn row(&self, weights: WeightsId, row: usize) -> Slot {
-        self.slots[self.first_slots[weights] + row]
+        self.slots[self.first_slots[weights].expect("the weights carry rows") + row]
     }
 
     /// The softmax's last input.

@@ -6,7 +6,7 @@ use super::row::Format;
 use super::simd::{Isa, TileShape};
 use super::*;
 use crate::backend::profile::Pass;
-use crate::backend::{Dropout, Optimizer, Update};
+use crate::backend::{Dropout, Optimizer, Step};
 use crate::error::Error;
 use crate::random::Rng;
 use crate::tape::{Gate, Tape};
@@ -15,7 +15,7 @@ const WORDS: usize = 700;
 const FORMATS: [Arithmetic; 4] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int16, Arithmetic::Int8];
 const TRAINING_FORMATS: [Arithmetic; 3] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int16];
 const LEARN: Learn = Learn { dropout: Dropout::OFF, loss_scale: 0.01, accumulate: false, update: None };
-const UPDATE: Update = Update {
+const UPDATE: Step = Step {
     optimizer: Optimizer::Nesterov,
     lr: 0.5,
     momentum: 0.9,
@@ -23,9 +23,11 @@ const UPDATE: Update = Update {
     table_lr_scale: 1.0,
     clip: 0.1,
     weight_decay: 0.01,
+    dropout: 0.0,
+    seed: 1,
 };
 
-/// A network with every kind of fused operation, at widths that end inside a packet and sums that take several slabs.
+/// A network with every kind of fused operation, at widths that end inside a packet and sums that take several stretches.
 fn network() -> Result<Network> {
     let mut tape = Tape::new(WORDS)?;
     let x = tape.embed("embedding", 21)?;
@@ -233,7 +235,7 @@ fn chunks_of_tokens_and_of_logits_add_up() {
 #[test]
 fn momentum_never_becomes_subnormal() {
     let mut cpu = cpu();
-    let learn = Learn { update: Some(Update { momentum: 0.5, ..UPDATE }), ..LEARN };
+    let learn = Learn { update: Some(Step { momentum: 0.5, ..UPDATE }), ..LEARN };
     let tiny = vec![f32::MIN_POSITIVE; cpu.network.weights[0].len(Field::Matrix)];
     cpu.write(Store::Momentum, 0, Field::Matrix, &tiny).unwrap();
     assert!(cpu.learn(&batch(&[0..2, 2..4]), &mut [], &learn).unwrap().applied);

@@ -12,7 +12,7 @@ use super::rules::{AdamW, Gradient, adamw, descend, find_direction, nesterov};
 use super::simd::{Isa, LANES, Packet};
 use crate::backend::optimizer::{SMALLEST_DIRECTION, muon_scale};
 use crate::backend::profile::{Pass, Work};
-use crate::backend::{Optimizer, Update};
+use crate::backend::{Optimizer, Step};
 use crate::error::Result;
 use crate::tensor::Field;
 
@@ -29,7 +29,7 @@ enum Rule {
 struct Stepper<'a> {
     isa: &'a Isa,
     parameters: &'a ParameterSet,
-    update: &'a Update,
+    update: &'a Step,
     /// The factor that clipping gives the gradient.
     clip: f32,
     of_matrix: Rule,
@@ -38,7 +38,7 @@ struct Stepper<'a> {
 }
 
 /// Returns the gradient's norm, and whether the parameters changed. If they do, this is their `count`th update.
-pub(super) fn update(context: &Context, update: &Update, count: u64, loss_is_finite: bool) -> Result<(f64, bool)> {
+pub(super) fn update(context: &Context, update: &Step, count: u64, loss_is_finite: bool) -> Result<(f64, bool)> {
     let Context { cores, parameter_sets, network, .. } = *context;
     let mut square = 0.0;
     for parameters in parameter_sets {
@@ -61,7 +61,7 @@ pub(super) fn update(context: &Context, update: &Update, count: u64, loss_is_fin
         let adamw_at = |lr| Rule::AdamW(AdamW::new(update, lr, count));
         let (of_matrix, of_vectors) = match update.optimizer {
             Optimizer::Nesterov => (Rule::Nesterov, Rule::Nesterov),
-            Optimizer::AdamW | Optimizer::Muon if network.is_table(id) => {
+            Optimizer::AdamW | Optimizer::Muon if network.weights[id].is_table => {
                 (adamw_at(update.lr * update.table_lr_scale), adamw_at(update.lr))
             }
             Optimizer::AdamW => (adamw_at(update.lr), adamw_at(update.lr)),
@@ -146,7 +146,7 @@ impl Stepper<'_> {
                 Rule::AdamW(_) => 6,
             };
             let mut work = traffic(parameters, sweeps);
-            if weights.role.is_multiplied() {
+            if weights.is_multiplied {
                 // These also read a gradient, and are packed.
                 let len = weights.len(Field::Matrix);
                 work += Context::traffic(len + len / context.cores.arithmetic.per_word());

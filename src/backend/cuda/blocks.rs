@@ -3,7 +3,7 @@
 use super::abi::padded;
 use super::target::Target;
 use super::tiles::MainLoop;
-use crate::tape::program::{Buffer, Emit, FusedOp, Goal, Program};
+use crate::tape::program::{Buffer, Core, Emit, Forward, FusedOp, Goal, Program};
 use crate::tape::{Gate, Network, WeightsId};
 
 /// Those that the kernels are compiled for.
@@ -68,7 +68,7 @@ impl Block {
 impl Blocks {
     pub fn new(network: &Network, target: &Target) -> Blocks {
         let fusable = if target.hopper { find_blocks(network) } else { Vec::new() };
-        let taps = network.weights.iter().map(|weights| weights.taps).max().unwrap_or(1);
+        let taps = network.most_taps();
         let largest_cluster = fusable.iter().map(|block| block.cluster_blocks(network)).max().unwrap_or(1);
         Blocks { fusable, taps, largest_cluster }
     }
@@ -107,19 +107,8 @@ fn find_blocks(network: &Network) -> Vec<Block> {
 }
 
 fn gated_conv(fused: &FusedOp) -> Option<GatedConv> {
-    match *fused {
-        FusedOp::Conv { input, weights, gate, emit, .. } => {
-            (gate.parts() == 2).then_some(GatedConv { input, weights, gate, emit })
-        }
-        FusedOp::Embed { .. }
-        | FusedOp::Lstm { .. }
-        | FusedOp::Pointwise { .. }
-        | FusedOp::Softmax { .. }
-        | FusedOp::ConvBackward { .. }
-        | FusedOp::LstmBackward { .. }
-        | FusedOp::PointwiseBackward { .. }
-        | FusedOp::EmbedBackward { .. } => None,
-    }
+    let Forward { core: Core::Conv { input, weights, gate, .. }, emit } = *fused.forward()? else { return None };
+    (gate.parts() == 2).then_some(GatedConv { input, weights, gate, emit })
 }
 
 fn block_at(network: &Network, program: &Program, last_uses: &[usize], first_op: usize) -> Option<Block> {

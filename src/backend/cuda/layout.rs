@@ -13,7 +13,6 @@ use crate::backend::{Learn, Optimizer, tuning};
 use crate::data::{Batch, NO_TARGET};
 use crate::tape::program::Goal;
 use crate::tape::{MAX_TAILS, Network};
-use crate::tensor::Role;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
@@ -174,7 +173,7 @@ impl Layout {
             }
         }
 
-        let recurrent = network.weights.iter().any(|weights| weights.role == Role::LstmRecurrent);
+        let recurrent = network.has_time_steps();
         let lengths: Vec<usize> = batch.segments.iter().map(|segment| segment.rows.len()).collect();
         let longest = lengths.iter().copied().max().unwrap_or(0);
         let shape = PlanShape {

@@ -71,11 +71,10 @@ impl Packing {
             *used += count.next_multiple_of(128);
             start
         };
-        let is_embedding = !weights.role.is_multiplied();
         let matrix = take(&mut self.values, rows * weights.taps * columns);
         let gain = weights.normalized.then(|| take(&mut self.values, rows));
         let bias = weights.biased.then(|| take(&mut self.values, rows));
-        let packed = (!is_embedding).then(|| take(&mut self.packed_values, rows * weights.taps * tap_pitch));
+        let packed = weights.is_multiplied.then(|| take(&mut self.packed_values, rows * weights.taps * tap_pitch));
         let slabs = self.slabs.len()..self.slabs.len();
         let mut placement =
             Placement { rows, columns, tap_pitch, taps: weights.taps, matrix, gain, bias, packed, slabs };
@@ -87,9 +86,9 @@ impl Packing {
             length: (rows * placement.row_len()) as i32,
             columns: columns as i32,
             pitch: tap_pitch as i32,
-            sparse: is_embedding.into(),
-            is_table: network.is_table(id).into(),
-            muon_scale: if network.is_table(id) { 0.0 } else { muon_scale(network, id) },
+            sparse: weights.has_sparse_gradient.into(),
+            is_table: weights.is_table.into(),
+            muon_scale: if weights.is_table { 0.0 } else { muon_scale(network, id) },
         };
         if weights.normalized {
             self.slabs.extend((0..weights.outputs()).map(|output| slab(packed_row(weights, output), 1)));

@@ -46,7 +46,8 @@ impl Stacks {
         let work = |id| shape(id).0 * values(id);
 
         // The largest matrix that is left goes to the rank with the least work so far.
-        let mut hidden: Vec<WeightsId> = (0..network.weights.len()).filter(|&id| !network.is_table(id)).collect();
+        let mut hidden: Vec<WeightsId> =
+            (0..network.weights.len()).filter(|&id| !network.weights[id].is_table).collect();
         hidden.sort_by_key(|&id| Reverse((work(id), shape(id))));
         let mut by_rank = vec![(0, Vec::new()); ranks];
         for id in hidden {

@@ -8,15 +8,13 @@ use super::driver::{Memory, Stream};
 use crate::backend::Carried;
 use crate::error::Result;
 use crate::tape::Network;
-use crate::tensor::Role;
 
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// Where things are within a state, in bytes. The softmax's input comes first.
 #[derive(Debug)]
 pub struct StateLayout {
-    /// For each of the network's weights: a convolution's history, or for recurrent weights `h` in bf16 and then `c` in
-    /// f32.
+    /// For each of the network's weights, where the rows start that it carries, one after another.
     pub offsets: Vec<usize>,
     pub bytes: usize,
 }
@@ -24,15 +22,13 @@ pub struct StateLayout {
 impl StateLayout {
     pub fn new(network: &Network) -> StateLayout {
         let mut bytes = padded(network.widths[network.softmax.input]) * Matrix::ELEMENT_BYTES;
-        let mut offsets = Vec::new();
-        for weights in &network.weights {
-            let per_channel = match weights.role {
-                Role::LstmRecurrent => Matrix::ELEMENT_BYTES + size_of::<f32>(),
-                Role::Convolution => (weights.taps - 1) * Matrix::ELEMENT_BYTES,
-                Role::Embedding | Role::Linear | Role::LstmInput => 0,
-            };
-            offsets.push(bytes);
-            bytes += per_channel * padded(weights.inputs);
+        let mut offsets = vec![0; network.weights.len()];
+        for carry in network.carries() {
+            if offsets[carry.owner] == 0 {
+                offsets[carry.owner] = bytes;
+            }
+            let element_bytes = if carry.is_running_sum { size_of::<f32>() } else { Matrix::ELEMENT_BYTES };
+            bytes += carry.rows * padded(carry.width) * element_bytes;
         }
         StateLayout { offsets, bytes }
     }

@@ -52,8 +52,8 @@ fn many_rounds_agree_with_plain_counting_on_any_number_of_threads() {
     let [one, three] = [1, 3].map(|threads| {
         let out = folder.path().join(threads.to_string());
         let mut reports = Vec::new();
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-        pool.install(|| Dataset::prepare(&options, &out, |at| reports.push((at.bytes, at.total_bytes)))).unwrap();
+        let options = PrepareOptions { threads: Some(threads), ..options.clone() };
+        Dataset::prepare(&options, &out, |at| reports.push((at.bytes, at.total_bytes))).unwrap();
         let total = 2 * text.len() as u64;
         assert!(reports.is_sorted() && reports.last() == Some(&(total, Some(total))), "{reports:?}");
         out
@@ -201,8 +201,8 @@ fn subwords_are_ranked_by_count_and_the_same_on_any_number_of_threads() {
     let options = PrepareOptions::for_path(write(&folder, "text", text.replace('1', "z"))).unwrap();
     let [one, three] = [1, 3].map(|threads| {
         let out = folder.path().join(threads.to_string());
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-        let dataset = pool.install(|| Dataset::prepare(&options, &out, |_| {})).unwrap();
+        let options = PrepareOptions { threads: Some(threads), ..options.clone() };
+        let dataset = Dataset::prepare(&options, &out, |_| {}).unwrap();
         assert!(dataset.vocabulary().len() > 300 && dataset.vocabulary().counts()[4..].is_sorted_by(|a, b| a >= b));
         files_in(&out)
     });

@@ -8,7 +8,6 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
-use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{BLOCK_BYTES, HEADER_BYTES, Header, Layout, MAGIC, SourceText, Split, VERSION};
@@ -83,7 +82,7 @@ impl ShardWriter {
             let is_last = first + ids.len() as u64 == self.tokens;
             self.at(ids_at)?.read_exact(cast_slice_mut(&mut ids))?;
             if let Some(new_ids) = new_ids {
-                ids.par_chunks_mut(IDS_PER_BLOCK).for_each(|block| {
+                crate::threads::map(ids.chunks_mut(IDS_PER_BLOCK), |block| {
                     for id in block {
                         *id = new_ids[*id as usize];
                     }

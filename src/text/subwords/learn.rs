@@ -5,7 +5,6 @@ use std::collections::BinaryHeap;
 
 use fancy_regex::Regex;
 use foldhash::HashMap;
-use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
 use super::{Definition, Subwords};
@@ -46,6 +45,8 @@ fn suitable_size(text_bytes: u64) -> usize {
 }
 
 fn count_words(sample: &[String]) -> HashMap<Vec<u8>, u64> {
+    /// Each part's counts are merged on one thread.
+    const MOST_PARTS: usize = 16;
     let pattern = Regex::new(WORD_PATTERN).expect("the pattern is well formed");
     let count_block = |mut counts: HashMap<Vec<u8>, u64>, block: &String| {
         for line in block.lines().filter(|line| !line.is_empty()) {
@@ -61,7 +62,9 @@ fn count_words(sample: &[String]) -> HashMap<Vec<u8>, u64> {
         }
         counts
     };
-    sample.par_iter().fold(HashMap::default, count_block).reduce(HashMap::default, |mut all, some| {
+    let count_part = |blocks: &[String]| blocks.iter().fold(HashMap::default(), count_block);
+    let parts = crate::threads::map(sample.chunks(sample.len().div_ceil(MOST_PARTS).max(1)), count_part);
+    parts.into_iter().fold(HashMap::default(), |mut all, some| {
         for (word, count) in some {
             *all.entry(word).or_default() += count;
         }

@@ -7,7 +7,6 @@ use std::arch::x86_64::*;
 use std::marker::PhantomData;
 use std::sync::LazyLock;
 
-use super::isa::Isa;
 use super::packet::{LANES, Packet};
 
 /// The registers come in three groups: 0 to 3 are sums, 4 and 5 the left operand, and 6 and 7 the right one.
@@ -54,8 +53,8 @@ pub(in crate::backend::cpu) struct Amx {
 }
 
 impl Amx {
-    pub fn new(isa: &Isa, steps: usize) -> Amx {
-        assert!(isa.has_amx() && (1..=LANES).contains(&steps));
+    pub fn new(steps: usize) -> Amx {
+        assert!(is_usable() && (1..=LANES).contains(&steps));
         let mut shapes = Shapes { palette: 1, ..Shapes::default() };
         shapes.rows[..8].fill(LANES as u8);
         shapes.row_bytes[..8].fill(size_of::<Packet>() as u16);

@@ -41,7 +41,7 @@ use super::states::StateLayout;
 use super::target::Target;
 use super::upload::Upload;
 use crate::tape::Network;
-use crate::tape::program::{FusedOp, Program};
+use crate::tape::program::{Backward, Core, Forward, FusedOp, Program};
 
 /// This stands in for the arena while a plan is only measured. It is not null, since that means "none".
 pub const NOWHERE: Address = 1 << 20;
@@ -165,27 +165,37 @@ impl Planner<'_> {
 
     fn fused_op(&mut self, fused: &FusedOp) {
         match *fused {
-            FusedOp::Embed { table, emit } => self.embed(table, &emit),
-            FusedOp::Conv { input, weights, gate, preactivations, emit } => {
-                self.conv(input, weights, gate, preactivations, &emit);
+            FusedOp::Forward(forward) => self.forward_op(forward),
+            FusedOp::Softmax { input, backprop } => self.softmax(input, backprop.as_ref()),
+            FusedOp::Backward(backward) => self.backward_op(backward),
+        }
+    }
+
+    fn forward_op(&mut self, Forward { core, emit }: Forward) {
+        match core {
+            Core::Embed { table } => self.embed(table, &emit),
+            Core::Conv { input, weights, gate, preactivations } => {
+                self.conv(input, weights, gate, preactivations, &emit)
             }
-            FusedOp::Lstm { input, weights, emit } => self.lstm(input, weights, &emit),
-            FusedOp::Pointwise { input, emit } => {
+            Core::Lstm { input, weights } => self.lstm(input, weights, &emit),
+            Core::Pointwise { input } => {
                 self.pointwise_forward(self.batch_rows(), self.buffers[input], 0, self.activate(&emit));
             }
-            FusedOp::Softmax { input, backprop } => self.softmax(input, backprop.as_ref()),
-            FusedOp::ConvBackward { gradient, input, weights, backprop } => {
+        }
+    }
+
+    fn backward_op(&mut self, backward: Backward) {
+        match backward {
+            Backward::Embed { gradient, table } => self.embed_backward(gradient, table),
+            Backward::Conv { gradient, input, weights, backprop } => {
                 let rows = self.batch_rows();
                 let backprop = self.backprop(&backprop);
                 self.backward_products(weights, rows, self.buffers[gradient], self.buffers[input], backprop);
             }
-            FusedOp::LstmBackward { gradient, weights, backprop, .. } => {
-                self.lstm_backward(gradient, weights, &backprop)
-            }
-            FusedOp::PointwiseBackward { gradient, backprop } => {
+            Backward::Lstm { gradient, weights, backprop, .. } => self.lstm_backward(gradient, weights, &backprop),
+            Backward::Pointwise { gradient, backprop } => {
                 self.pointwise_backward(self.buffers[gradient], 0, self.backprop(&backprop));
             }
-            FusedOp::EmbedBackward { gradient, table } => self.embed_backward(gradient, table),
         }
     }
 }

@@ -8,7 +8,7 @@ use super::planner::Planner;
 use crate::backend::cuda::abi::{Address, Report};
 use crate::backend::cuda::nccl::{Operation, blocks_set_by_environment};
 use crate::backend::cuda::target::Target;
-use crate::tape::program::FusedOp;
+use crate::tape::program::{Backward, FusedOp};
 use crate::tape::{Network, WeightsId};
 
 /// A bucket is closed at this many values, which is enough to reach the links' bandwidth, or for a small model at this
@@ -28,13 +28,9 @@ fn last_written(network: &Network, fused: &FusedOp) -> Option<WeightsId> {
             let of_tails = network.softmax.tails.iter().flat_map(|tail| [tail.projection, tail.words]);
             of_tails.chain([network.softmax.head]).max()
         }
-        FusedOp::ConvBackward { weights, .. } | FusedOp::EmbedBackward { table: weights, .. } => Some(weights),
-        FusedOp::LstmBackward { weights, .. } => Some(weights.input.max(weights.recurrent)),
-        FusedOp::Embed { .. }
-        | FusedOp::Conv { .. }
-        | FusedOp::Lstm { .. }
-        | FusedOp::Pointwise { .. }
-        | FusedOp::PointwiseBackward { .. } => None,
+        FusedOp::Backward(Backward::Conv { weights, .. } | Backward::Embed { table: weights, .. }) => Some(weights),
+        FusedOp::Backward(Backward::Lstm { weights, .. }) => Some(weights.input.max(weights.recurrent)),
+        FusedOp::Backward(Backward::Pointwise { .. }) | FusedOp::Forward(_) => None,
     }
 }
 

@@ -5,7 +5,6 @@ use crate::backend::cuda::abi::{Address, Matrix, RangeArgs};
 use crate::backend::cuda::kernels::Kernel;
 use crate::backend::cuda::layout::Task;
 use crate::backend::profile::Pass;
-use crate::tape::program::FusedOp;
 
 /// These are as `kernels/transfer.cu` has them.
 const THREADS: usize = 256;
@@ -37,13 +36,11 @@ impl Planner<'_> {
         let mut room = LASTING_BYTES.checked_sub(self.operand(self.context.network.softmax.head).bytes())?;
         let mut earliest = None;
         for (index, fused) in self.program.fused_ops.iter().enumerate().rev() {
-            let bytes = match *fused {
-                FusedOp::Conv { weights, .. } => self.operand(weights).bytes(),
-                FusedOp::Lstm { weights, .. } => {
-                    self.operand(weights.input).bytes() + self.operand(weights.recurrent).bytes()
-                }
-                _ => continue,
-            };
+            let products = fused.forward().map(|forward| forward.core.products()).unwrap_or_default();
+            if products.is_empty() {
+                continue;
+            }
+            let bytes: usize = products.into_iter().map(|weights| self.operand(weights).bytes()).sum();
             let Some(left) = room.checked_sub(bytes) else { break };
             (room, earliest) = (left, Some(index));
         }

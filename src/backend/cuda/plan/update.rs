@@ -2,7 +2,7 @@
 
 use super::planner::{Planner, traffic};
 use crate::backend::Optimizer;
-use crate::backend::cuda::abi::{Address, BatchWords, Slab, UpdateArgs};
+use crate::backend::cuda::abi::{Address, BatchWords, Matrix, Slab, UpdateArgs};
 use crate::backend::cuda::kernels::{Kernel, Launch};
 use crate::backend::cuda::packing::{Packing, Placement};
 use crate::backend::cuda::parameters::{Addresses, MOST_MISSED_UPDATES};
@@ -92,12 +92,10 @@ impl Planner<'_> {
             // The true values are needed, and the padded ones are issued.
             let mut values = weights.len(Field::Matrix);
             let mut padded_values = placement.rows * placement.row_len();
-            let mut packed_bytes = 2;
-            if !weights.role.is_multiplied() {
-                // An embedding has no bf16 copy, and moves only where it was looked up.
+            let packed_bytes = if weights.is_multiplied { Matrix::ELEMENT_BYTES } else { 0 };
+            if weights.has_sparse_gradient {
                 values = values.min(self.layout.tokens * weights.inputs);
                 padded_values = self.most_touched_values(placement);
-                packed_bytes = 0;
             }
             // Every sweep also reads the gradient.
             let sweep = |bytes: usize| traffic((4 + bytes) * values, (4 + bytes) * padded_values);

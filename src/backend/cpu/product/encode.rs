@@ -5,8 +5,8 @@
 //! a scale, which every sum that it enters inherits.
 
 use super::arithmetic::Arithmetic;
-use super::row::{Format, Row};
-use super::simd::{ByteCode, LANES, Packet, ROUNDER, Vector, vectorized};
+use crate::backend::cpu::row::{Format, Row};
+use crate::backend::cpu::simd::{ByteCode, LANES, Packet, ROUNDER, Vector, vectorized};
 
 const INT16_LIMIT: f32 = 32_767.0;
 /// The root of 2³¹ is 46,340, and rounding adds at most 8 to the norm of 256 terms.
@@ -16,7 +16,7 @@ const SMALLEST_MAGNITUDE: f32 = 1e-30;
 
 /// What a product needs of a stretch of integers, besides their words.
 #[derive(Clone, Copy)]
-pub(super) struct Scaling {
+pub struct Scaling {
     /// The value of the integer 1.
     pub scale: f32,
     /// The sum of the integers, in 8 bits.
@@ -122,7 +122,7 @@ fn pair<V: Vector>(terms: &[Packet], step: usize) -> (V, V) {
 
 vectorized! {
     /// Writes the words of `row` to every `stride`th packet of `target`, and fills the last with zeros.
-    pub(super) fn encode_row<V>(
+    pub fn encode_row<V>(
         arithmetic: Arithmetic,
         bytes: ByteCode,
         row: Row,
@@ -137,7 +137,7 @@ vectorized! {
     }
 
     /// Fills a stretch of a `panel`, with its scales, from a packet of columns for each of its `terms`.
-    pub(super) fn encode_panel<V>(arithmetic: Arithmetic, terms: &[Packet], panel: &mut [Packet]) {
+    pub fn encode_panel<V>(arithmetic: Arithmetic, terms: &[Packet], panel: &mut [Packet]) {
         match arithmetic {
             Arithmetic::F32 => panel.copy_from_slice(terms),
             Arithmetic::Int16 => {

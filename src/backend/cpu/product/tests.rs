@@ -2,11 +2,11 @@
 
 use std::sync::Mutex;
 
-use super::memory::Matrix;
-use super::simd::{LANES, Packet, packets_for};
 use super::weight_gradient::Outer;
 use super::windows::Windows;
-use super::*;
+use crate::backend::cpu::memory::Matrix;
+use crate::backend::cpu::simd::{LANES, Packet, packets_for};
+use crate::backend::cpu::*;
 use crate::random::Rng;
 use crate::tape::{Gate, Tape};
 
@@ -146,7 +146,7 @@ fn stored<'a>(context: &Context<'a>, rows: &[Vec<f32>]) -> Matrix<'a> {
 }
 
 /// What a `product` hands to its epilogue.
-fn collect<T>(rows: usize, channels: usize, product: impl FnOnce(gemm::Epilogue) -> Result<T>) -> Vec<f32> {
+fn collect<T>(rows: usize, channels: usize, product: impl FnOnce(super::gemm::Epilogue) -> Result<T>) -> Vec<f32> {
     let result = Mutex::new(vec![f32::NAN; rows * channels]);
     let keep = |row: usize, first: usize, sums: &mut [Packet]| {
         let mut result = result.lock().unwrap();

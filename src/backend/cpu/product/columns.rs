@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::arithmetic::Arithmetic;
 use super::encode::encode_panel;
-use super::memory::span;
-use super::row::{Format, Row};
-use super::simd::{Isa, LANES, Packet, Vector, prefetch, vectorized};
 use super::toom_cook::{MAX_POINTS, Mix};
+use crate::backend::cpu::memory::span;
+use crate::backend::cpu::row::{Format, Row};
+use crate::backend::cpu::simd::{Isa, LANES, Packet, Vector, prefetch, vectorized};
 
 /// The most packets of the rows that are encoded at once. Taking many reads long pieces of the rows.
-pub(super) const MOST_PANELS: usize = 16;
+pub const MOST_PANELS: usize = 16;
 /// Going down the rows, a load asks for the row that is this many terms on.
 const TERMS_AHEAD: usize = 4;
 /// Going across them, it asks for the cache line that is this many words on.
@@ -18,7 +18,7 @@ const WORDS_AHEAD: usize = 2 * LANES;
 
 /// The terms of one stretch. Each is what `mix` makes of a few consecutive `sources`.
 #[derive(Clone, Copy)]
-pub(super) struct Terms<'a> {
+pub struct Terms<'a> {
     pub sources: &'a [&'a [f32]],
     pub format: Format,
     /// Each term's first source. Those past `count` are only prefetched.
@@ -94,7 +94,7 @@ impl Terms<'_> {
 }
 
 /// The distance between a mix's outputs. The extra packet keeps them out of each other's cache sets.
-pub(super) const fn mixed_stride(terms: usize) -> usize {
+pub const fn mixed_stride(terms: usize) -> usize {
     terms + 1
 }
 

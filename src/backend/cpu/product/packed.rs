@@ -6,28 +6,28 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::arithmetic::{Arithmetic, Sum};
+use super::arithmetic::{Arithmetic, SumLayout};
 use super::columns::{MOST_PANELS, Terms};
-use super::cores::Cores;
 use super::encode::encode_row;
 use super::gemm::{Panels, panel_stride};
-use super::memory::{Memory, Meter, pairs, span};
-use super::reduce::inverse_norm;
-use super::row::{Format, Row};
 use super::scratch::Scratch;
-use super::simd::{Isa, LANES, Packet, packets_for};
 use super::toom_cook::{Algorithm, MAX_POINTS, mix_rows};
 use super::transpose::finish_panel;
+use crate::backend::cpu::cores::Cores;
+use crate::backend::cpu::memory::{Memory, Meter, pairs, span};
+use crate::backend::cpu::reduce::inverse_norm;
+use crate::backend::cpu::row::{Format, Row};
+use crate::backend::cpu::simd::{Isa, LANES, Packet, packets_for};
 use crate::error::Result;
 use crate::tensor::Weights;
 
 /// How many packets of columns the outputs of `weights` take.
-pub(super) fn output_packets(weights: &Weights) -> usize {
+pub fn output_packets(weights: &Weights) -> usize {
     weights.parts * packets_for(weights.width)
 }
 
 /// The outputs in one packet of columns.
-pub(super) fn outputs_in(weights: &Weights, packet: usize) -> Range<usize> {
+pub fn outputs_in(weights: &Weights, packet: usize) -> Range<usize> {
     let Weights { parts, width, .. } = *weights;
     let channel = packet / parts * LANES;
     let part = packet % parts;
@@ -35,13 +35,13 @@ pub(super) fn outputs_in(weights: &Weights, packet: usize) -> Range<usize> {
 }
 
 /// The output in one column, or `None` for padding.
-pub(super) fn output_at(weights: &Weights, column: usize) -> Option<usize> {
+pub fn output_at(weights: &Weights, column: usize) -> Option<usize> {
     outputs_in(weights, column / LANES).nth(column % LANES)
 }
 
 /// The parameters that are packed, in row order, from `first_output` on. Fields that the weights lack may be empty.
 #[derive(Clone, Copy)]
-pub(super) struct Source<'a> {
+pub struct Source<'a> {
     pub weights: &'a Weights,
     pub first_output: usize,
     pub matrix: &'a [f32],
@@ -62,18 +62,18 @@ impl<'a> Source<'a> {
 
 /// Which product a copy serves.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Direction {
+pub enum Direction {
     /// The copy is `[packet of columns][product][input]`, and then the columns' biases and their normalising factors.
     Forward,
     /// The copy is `[packet of inputs][product][column]`, with the taps reversed.
     Backward,
 }
 
-pub(super) struct Packed {
+pub struct Packed {
     memory: Memory,
     count: usize,
     algorithm: Algorithm,
-    sum: Sum,
+    sum: SumLayout,
     is_biased: bool,
     /// Whether it holds the parameters' present values.
     pub is_current: bool,
@@ -94,13 +94,13 @@ impl Packed {
     }
 
     /// The number of panels, and what each sums over.
-    fn shape(isa: &Isa, arithmetic: Arithmetic, weights: &Weights, direction: Direction) -> (usize, Sum) {
+    fn shape(isa: &Isa, arithmetic: Arithmetic, weights: &Weights, direction: Direction) -> (usize, SumLayout) {
         let columns = output_packets(weights);
         match direction {
-            Direction::Forward => (columns, Sum::new(isa, arithmetic, weights.inputs)),
+            Direction::Forward => (columns, SumLayout::new(isa, arithmetic, weights.inputs)),
             Direction::Backward => {
                 let terms = (columns - 1) * LANES + outputs_in(weights, columns - 1).len();
-                (packets_for(weights.inputs), Sum::new(isa, arithmetic, terms))
+                (packets_for(weights.inputs), SumLayout::new(isa, arithmetic, terms))
             }
         }
     }

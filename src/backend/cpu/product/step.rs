@@ -1,9 +1,9 @@
 //! The innermost instruction of a product, for each arithmetic.
 
-use super::simd::Vector;
+use crate::backend::cpu::simd::Vector;
 
 /// Adds the products of one word of a row, in every lane, with a packet of a panel.
-pub(super) trait Step {
+pub trait Step {
     /// Whether the sums are integers, which are scaled at the end of a stretch.
     const IS_SCALED: bool;
     /// Whether they start from a row's offset, rather than from zero.
@@ -15,12 +15,12 @@ pub(super) trait Step {
     fn add<V: Vector>(half: usize, value: V, weights: V, sums: V) -> V;
 }
 
-pub(super) struct F32;
+pub struct F32;
 /// Without AMX each half is widened to f32, which is no faster, but rounds as a GPU does.
-pub(super) struct Bf16;
+pub struct Bf16;
 /// `FUSED` needs `Isa::has_dot_products`.
-pub(super) struct Int16<const FUSED: bool>;
-pub(super) struct Int8<const FUSED: bool>;
+pub struct Int16<const FUSED: bool>;
+pub struct Int8<const FUSED: bool>;
 
 impl Step for F32 {
     const IS_SCALED: bool = false;
@@ -67,8 +67,8 @@ impl<const FUSED: bool> Step for Int8<FUSED> {
 /// Evaluates `$body` with `$step` as the [`Step`] that `$isa` has for `$arithmetic`.
 macro_rules! with_step {
     ($isa:expr, $arithmetic:expr, $step:ident => $body:expr) => {{
-        use $crate::backend::cpu::arithmetic::Arithmetic;
-        use $crate::backend::cpu::step;
+        use $crate::backend::cpu::product::arithmetic::Arithmetic;
+        use $crate::backend::cpu::product::step;
         match ($arithmetic, $isa.has_dot_products()) {
             (Arithmetic::F32, _) => with_step!(@as $step = step::F32, $body),
             (Arithmetic::Bf16, _) => with_step!(@as $step = step::Bf16, $body),
@@ -83,4 +83,4 @@ macro_rules! with_step {
         $body
     }};
 }
-pub(super) use with_step;
+pub(crate) use with_step;

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::arithmetic::Arithmetic;
-use super::simd::{LANES, Packet, Vector, vectorized};
+use crate::backend::cpu::simd::{LANES, Packet, Vector, vectorized};
 use crate::tensor::Weights;
 
 /// The finite points. The last one is always infinity, where a polynomial is its highest coefficient.
@@ -20,7 +20,7 @@ use crate::tensor::Weights;
 /// At 1 a polynomial is the sum of its coefficients. That point is first so that a bias can start the first product's
 /// sums, as it does in a direct convolution.
 const POINTS: [f64; 7] = [1.0, -1.0, 0.0, 2.0, -2.0, 0.5, -0.5];
-pub(super) const MAX_POINTS: usize = POINTS.len() + 1;
+pub const MAX_POINTS: usize = POINTS.len() + 1;
 
 /// Each `(taps, outputs)` in use. More outputs would need points that magnify the rounding.
 const FORMS: [(usize, usize); 4] = [(3, 4), (4, 4), (5, 4), (6, 3)];
@@ -30,7 +30,7 @@ const MIX_COST: usize = 16;
 
 /// A small matrix that turns a few rows into a few others, channel by channel.
 #[derive(Debug, PartialEq)]
-pub(super) struct Mix {
+pub struct Mix {
     pub inputs: usize,
     pub outputs: usize,
     /// This is `[output][input]`, padded with zeros.
@@ -96,7 +96,7 @@ impl Mix {
 
 vectorized! {
     /// Mixes some `packets` of `rows`, and writes the outputs end to end, times `scale`.
-    pub(super) fn mix_rows<V>(mix: &Mix, rows: &[&[f32]], packets: Range<usize>, scale: f32, target: &mut [Packet]) {
+    pub fn mix_rows<V>(mix: &Mix, rows: &[&[f32]], packets: Range<usize>, scale: f32, target: &mut [Packet]) {
         let stride = packets.len();
         for (index, packet) in packets.enumerate() {
             mix.apply(rows, packet * LANES, V::splat(scale), &mut target[index..], stride);
@@ -106,7 +106,7 @@ vectorized! {
 
 /// The matrices of one F(m, k).
 #[derive(Debug, PartialEq)]
-pub(super) struct ToomCook {
+pub struct ToomCook {
     /// Bᵀ.
     pub inputs: Mix,
     /// G.
@@ -161,7 +161,7 @@ fn with_root(polynomial: &[f64], root: f64) -> Vec<f64> {
 
 /// How a matrix's taps become products.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Algorithm {
+pub enum Algorithm {
     Direct { taps: usize },
     ToomCook(&'static ToomCook),
 }

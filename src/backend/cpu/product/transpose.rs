@@ -1,9 +1,9 @@
 //! Turns matrices on their side, a square of 16 × 16 words at a time.
 
-use super::simd::{Isa, LANES, Packet, vectorized};
+use crate::backend::cpu::simd::{Isa, LANES, Packet, vectorized};
 
 /// Fills a stretch of a `panel` that has this many `steps` from `squares` of words and, if it has room, their `scales`.
-pub(super) fn finish_panel(isa: &Isa, squares: &[Packet], scales: Packet, steps: usize, panel: &mut [Packet]) {
+pub fn finish_panel(isa: &Isa, squares: &[Packet], scales: Packet, steps: usize, panel: &mut [Packet]) {
     let (steps, rest) = panel.split_at_mut(steps);
     transpose_steps(isa, squares, steps);
     rest.fill(scales);
@@ -11,7 +11,7 @@ pub(super) fn finish_panel(isa: &Isa, squares: &[Packet], scales: Packet, steps:
 
 vectorized! {
     /// Fills the rows of `band` with the columns of `matrix`, from column `first` on.
-    pub(super) fn transpose_band<V>(matrix: &[f32], columns: usize, first: usize, band: &mut [f32]) {
+    pub fn transpose_band<V>(matrix: &[f32], columns: usize, first: usize, band: &mut [f32]) {
         let row_len = matrix.len() / columns;
         let mut square = [[0.0; LANES]; LANES];
         let mut turned = [[0.0; LANES]; LANES];
@@ -47,7 +47,7 @@ vectorized! {
     }
 
     /// Makes each column of `squares` of steps a row of `rows`, which are `stride` apart.
-    pub(super) fn transpose_panel<V>(squares: &[Packet], rows: &mut [Packet], stride: usize) {
+    pub fn transpose_panel<V>(squares: &[Packet], rows: &mut [Packet], stride: usize) {
         for (index, square) in squares.as_chunks().0.iter().enumerate() {
             V::transpose(square, &mut rows[index..], stride);
         }

@@ -1,19 +1,19 @@
 //! A product's left operand in its arithmetic. Floats are multiplied where they lie. Integers, and Toom-Cook's mixed
 //! rows, are encoded first, once for all blocks.
 
-use super::arithmetic::{Stretch, Sum};
+use super::arithmetic::{Stretch, SumLayout};
 use super::encode::encode_row;
 use super::gemm::Panels;
-use super::memory::Matrix;
-use super::pass::Context;
-use super::row::{Format, Row};
 use super::scratch::Scratch;
-use super::simd::{ByteCode, Isa, Packet, prefetch};
 use super::toom_cook::{Algorithm, mix_rows};
 use super::windows::Windows;
+use crate::backend::cpu::memory::Matrix;
+use crate::backend::cpu::pass::Context;
+use crate::backend::cpu::row::{Format, Row};
+use crate::backend::cpu::simd::{ByteCode, Isa, Packet, prefetch};
 use crate::error::Result;
 
-pub(super) enum Operand<'a> {
+pub enum Operand<'a> {
     InPlace(&'a Windows<'a>),
     /// The matrix has a row for each source, so that windows still overlap.
     BySource(Matrix<'a>, &'a [usize]),
@@ -90,7 +90,7 @@ impl<'a> Operand<'a> {
 }
 
 /// Puts one stretch of `values` in its place in a `row`.
-fn encode(isa: &Isa, sum: &Sum, stretch: &Stretch, values: Row, row: &mut [Packet]) {
+fn encode(isa: &Isa, sum: &SumLayout, stretch: &Stretch, values: Row, row: &mut [Packet]) {
     let scaling = encode_row(isa, sum.arithmetic, ByteCode::SIGNED, values, &mut row[stretch.step_packets()], 1);
     if sum.arithmetic.is_scaled() {
         row.as_flattened_mut()[stretch.scale_at..][..2].copy_from_slice(&scaling.words(isa.weight_bytes));

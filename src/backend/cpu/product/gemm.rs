@@ -2,37 +2,37 @@
 
 use std::ops::Range;
 
-use super::arithmetic::Sum;
-use super::cores::Cores;
+use super::arithmetic::SumLayout;
+use super::block::{AMX_ROWS, Block, Factors};
 use super::grid::{BLOCKS_PER_THREAD, Cut, Grid};
-use super::memory::{span, stride_for};
 use super::operand::Operand;
-use super::parameters::ParameterSet;
-use super::pass::Context;
 use super::scratch::{Limits, Scratch};
-use super::simd::{Isa, LANES, Packet};
-use super::tile::{AMX_ROWS, Block, Slab};
 use super::toom_cook::{Algorithm, MAX_POINTS, Mix, mix_rows};
 use super::windows::Windows;
+use crate::backend::cpu::cores::Cores;
+use crate::backend::cpu::memory::{span, stride_for};
+use crate::backend::cpu::parameters::ParameterSet;
+use crate::backend::cpu::pass::Context;
+use crate::backend::cpu::simd::{Isa, LANES, Packet};
 use crate::backend::profile::Work;
 use crate::error::Result;
-use crate::tensor::{Field, Role};
+use crate::tensor::Field;
 
 /// Shallow blocks go to a thread in runs with about this many packets of weights, so that it prefetches what it will
 /// use.
 const RUN_PACKETS: usize = 1 << 14;
 
 /// Takes `(row, first packet, finished sums)`, and may overwrite the sums. Each packet of each row comes exactly once.
-pub(super) type Epilogue<'a> = &'a (dyn Fn(usize, usize, &mut [Packet]) + Sync);
+pub type Epilogue<'a> = &'a (dyn Fn(usize, usize, &mut [Packet]) + Sync);
 
 /// The right operand: `count` panels of 16 columns, `stride` apart. Each holds a `sum` for each of the products.
 #[derive(Clone, Copy)]
-pub(super) struct Panels<'a> {
+pub struct Panels<'a> {
     pub packets: &'a [Packet],
     pub count: usize,
     pub stride: usize,
     pub algorithm: Algorithm,
-    pub sum: Sum,
+    pub sum: SumLayout,
     pub bias: Option<&'a [Packet]>,
 }
 
@@ -43,15 +43,15 @@ impl Panels<'_> {
     }
 }
 
-/// The distance between panels. At a multiple of 64 KB, the stretches of a slab would share their cache sets.
-pub(super) fn panel_stride(algorithm: Algorithm, sum: &Sum) -> usize {
+/// The distance between panels. At a multiple of 64 KB, the stretches of a stretch would share their cache sets.
+pub fn panel_stride(algorithm: Algorithm, sum: &SumLayout) -> usize {
     const PERIOD: usize = (64 << 10) / size_of::<Packet>();
     let packets = algorithm.products() * sum.panel_packets();
     if packets >= PERIOD && packets % PERIOD < PERIOD / 16 { packets + PERIOD / 8 } else { packets }
 }
 
 /// A block of a product's result.
-pub(super) struct Place {
+pub struct Place {
     pub rows: Range<usize>,
     pub packets: Range<usize>,
     /// Where the panels that this thread will probably need next start.
@@ -61,24 +61,24 @@ pub(super) struct Place {
 impl Context<'_> {
     /// Computes `input ∗ weights + bias`. The epilogue's pieces start at multiples of `unit` packets.
     pub fn forward(&self, parameters: &ParameterSet, input: &Windows, unit: usize, epilogue: Epilogue) -> Result<Work> {
-        self.product(parameters, &parameters.forward(), input, unit, epilogue)
+        self.product(parameters, &parameters.forward(), input, unit, false, epilogue)
     }
 
     /// Computes the gradient of the input. Each window starts with that of the row's own pre-activations.
     pub fn input_gradient(&self, parameters: &ParameterSet, gradient: &Windows, epilogue: Epilogue) -> Result<Work> {
-        self.product(parameters, &parameters.backward(), gradient, 1, epilogue)
+        self.product(parameters, &parameters.backward(), gradient, 1, false, epilogue)
     }
 
-    fn product(
+    /// Multiplies by one of the packed copies of `parameters`, and returns the work that it took.
+    pub fn product(
         &self,
         parameters: &ParameterSet,
         panels: &Panels,
         windows: &Windows,
         unit: usize,
+        backwards: bool,
         epilogue: Epilogue,
     ) -> Result<Work> {
-        // An LSTM's steps sweep their weights back and forth, so that each begins with those that are still cached.
-        let backwards = parameters.weights.role == Role::LstmRecurrent && self.cores.next_turn();
         let grid = self.multiply(panels, windows, unit, backwards, epilogue)?;
         Ok(self.cores.work(&grid, parameters, windows.rows(), panels.algorithm.products() * panels.sum.steps))
     }
@@ -192,7 +192,7 @@ impl Cores {
             Some(bias) if products.start == 0 => &bias[packets.start..],
             Some(_) | None => self.zero_packets(),
         };
-        // Only the first slab starts from the bias.
+        // Only the first stretch starts from the bias.
         let mut start = Some(bias);
         let mut words = Vec::with_capacity(rows.len());
         // A single tile reads each weight once, so it takes its panels in one long stream.
@@ -205,7 +205,7 @@ impl Cores {
             let first = panels.start_of(packets.start, product);
             for stretch in sum.stretches() {
                 let after = first + stretch.in_panel.end;
-                let slab = Slab {
+                let factors = Factors {
                     arithmetic: self.arithmetic,
                     rows: &words,
                     first: stretch.steps.start,
@@ -217,7 +217,7 @@ impl Cores {
                     start: start.take(),
                     next: panels.packets.as_ptr().wrapping_add(if after == end { *next } else { after }),
                 };
-                block.advance(&self.isa, &slab, scratch);
+                advance(&self.isa, &mut block, &factors, scratch);
             }
         }
         block
@@ -239,8 +239,18 @@ impl Cores {
     }
 }
 
+/// Adds the product of `factors` to `block`, on the unit that suits them.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn advance(isa: &Isa, block: &mut Block, factors: &Factors, scratch: &mut [Packet]) {
+    #[cfg(target_arch = "x86_64")]
+    if super::tile_amx::suits(isa, factors) {
+        return super::tile_amx::advance(block, factors, scratch);
+    }
+    super::tile::advance(isa, block, factors);
+}
+
 /// Mixes one `row` of the blocks that [`Cores::multiply_points`] left in `sums`, and returns the mix's outputs.
-pub(super) fn mix_points<'a>(
+pub fn mix_points<'a>(
     isa: &Isa,
     mix: &Mix,
     sums: &[Packet],

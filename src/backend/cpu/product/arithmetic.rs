@@ -11,19 +11,19 @@
 use std::ops::Range;
 
 use super::grid::Cut;
-use super::memory::span;
-use super::row::Format;
-use super::simd::{Isa, LANES, packets_for};
 use crate::backend::Precision;
+use crate::backend::cpu::memory::span;
+use crate::backend::cpu::row::Format;
+use crate::backend::cpu::simd::{Isa, LANES, packets_for};
 
 /// The steps in a stretch of integers, where vectors multiply them. It decides their rounding, so no tile changes it.
 const SCALED_STRETCH: usize = 128;
 /// The steps in a stretch that AMX multiplies, which is also the most that any has.
-pub(super) const LONGEST_STRETCH: usize = 256;
+pub const LONGEST_STRETCH: usize = 256;
 
 /// The number format of a product's operands.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Arithmetic {
+pub enum Arithmetic {
     F32,
     Bf16,
     Int16,
@@ -89,7 +89,7 @@ impl Arithmetic {
 
 /// The layout of the operands of one tap's sum.
 #[derive(Clone, Copy)]
-pub(super) struct Sum {
+pub struct SumLayout {
     pub arithmetic: Arithmetic,
     pub terms: usize,
     /// The steps of a panel. For AMX, those past the terms are zeros that fill its last register.
@@ -98,7 +98,7 @@ pub(super) struct Sum {
 }
 
 /// Where one stretch lies in the operands.
-pub(super) struct Stretch {
+pub struct Stretch {
     pub terms: Range<usize>,
     pub steps: Range<usize>,
     /// Its packets in a panel, with their scales.
@@ -107,8 +107,8 @@ pub(super) struct Stretch {
     pub scale_at: usize,
 }
 
-impl Sum {
-    pub fn new(isa: &Isa, arithmetic: Arithmetic, terms: usize) -> Sum {
+impl SumLayout {
+    pub fn new(isa: &Isa, arithmetic: Arithmetic, terms: usize) -> SumLayout {
         let mut steps = terms.div_ceil(arithmetic.per_word());
         let mut longest = if arithmetic.is_scaled() { SCALED_STRETCH } else { isa.tile.depth };
         if arithmetic.runs_on_amx(isa) {
@@ -117,18 +117,18 @@ impl Sum {
                 steps = steps.next_multiple_of(LANES);
             }
         }
-        Sum { arithmetic, terms, steps, stretches: Cut::new(steps, LANES, longest) }
+        SumLayout { arithmetic, terms, steps, stretches: Cut::new(steps, LANES, longest) }
     }
 
     /// The same sum in one stretch, unless it has scales.
-    pub fn unbroken(self) -> Sum {
-        if self.arithmetic.is_scaled() { self } else { Sum { stretches: Cut::whole(self.steps), ..self } }
+    pub fn unbroken(self) -> SumLayout {
+        if self.arithmetic.is_scaled() { self } else { SumLayout { stretches: Cut::whole(self.steps), ..self } }
     }
 
     /// The same sum of floats, in stretches of one packet of steps.
-    pub fn in_squares(self) -> Sum {
+    pub fn in_squares(self) -> SumLayout {
         assert!(!self.arithmetic.is_scaled());
-        Sum { stretches: Cut::new(self.steps, LANES, LANES), ..self }
+        SumLayout { stretches: Cut::new(self.steps, LANES, LANES), ..self }
     }
 
     fn scales(&self) -> usize {

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::simd::LANES;
+use crate::backend::cpu::simd::LANES;
 
 /// Blocks are cut smaller until each thread has this many, unless that leaves fewer multiply-adds than this in one.
-pub(super) const BLOCKS_PER_THREAD: usize = 4;
+pub const BLOCKS_PER_THREAD: usize = 4;
 const SMALLEST_BLOCK: usize = 1 << 16;
 
 /// `0..len` in `count` nearly equal pieces that start at multiples of `unit`.
 #[derive(Clone, Copy)]
-pub(super) struct Cut {
+pub struct Cut {
     pub len: usize,
     unit: usize,
     count: usize,
@@ -51,7 +51,7 @@ impl Cut {
 }
 
 /// A result of `rows` by `packets`, cut into blocks.
-pub(super) struct Grid {
+pub struct Grid {
     pub rows: Cut,
     pub packets: Cut,
 }

@@ -2,14 +2,14 @@
 
 use super::arithmetic::LONGEST_STRETCH;
 use super::columns::mixed_stride;
-use super::memory::stride_for;
-use super::simd::{LANES, Packet};
 use super::toom_cook::{Algorithm, MAX_POINTS};
+use crate::backend::cpu::memory::stride_for;
+use crate::backend::cpu::simd::{LANES, Packet};
 use crate::tape::MAX_WIDTH;
 
 /// The largest pieces of a product that a thread takes at once.
 #[derive(Clone, Copy)]
-pub(super) struct Limits {
+pub struct Limits {
     pub rows: usize,
     pub packets: usize,
     /// The steps of a weight gradient's sum that are packed at once.
@@ -45,10 +45,10 @@ const STRETCHES: usize = MAX_POINTS * mixed_stride(LONGEST_STRETCH);
 const _: () = assert!(Limits::DIRECT.sums() <= SUMS && Limits::DIRECT.transposed() <= TRANSPOSED);
 const _: () = assert!(MAX_WIDTH <= SUMS * LANES, "the scratch must also hold a row");
 
-pub(super) const SCRATCH_PACKETS: usize = SUMS + 2 * STRETCHES + TRANSPOSED;
+pub const SCRATCH_PACKETS: usize = SUMS + 2 * STRETCHES + TRANSPOSED;
 
 /// One thread's scratch memory, by its uses.
-pub(super) struct Scratch<'a> {
+pub struct Scratch<'a> {
     pub sums: &'a mut [Packet],
     /// A stretch of each point's operand in f32, or the rows that AMX is multiplying.
     pub mixed: &'a mut [Packet],

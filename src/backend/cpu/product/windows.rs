@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::memory::{Matrix, span};
-use super::row::Row;
 use super::toom_cook::Algorithm;
+use crate::backend::cpu::memory::{Matrix, span};
+use crate::backend::cpu::row::Row;
 
 /// Each *window* is a few consecutive `sources`, which give one row of a product's result or, by Toom-Cook, a few.
 #[derive(Default)]
-pub(super) struct Windows<'a> {
+pub struct Windows<'a> {
     /// The words of rows in the storage format: of a buffer, of a carried state, or of zeros.
     pub sources: Vec<&'a [f32]>,
     /// Each window's first source.

@@ -1,51 +1,57 @@
 //! The matrix-product loop on AMX, whose tile is 32 rows by two panels.
 //!
 //! A register's rows must be evenly spaced, so each *band* of rows is first copied side by side. It then stays in the
-//! first-level cache while the slab's panels stream past it from the second.
+//! first-level cache while the stretch's panels stream past it from the second.
 
 use super::arithmetic::LONGEST_STRETCH;
-use super::memory::{span, stride_for};
-use super::simd::amx::Amx;
-use super::simd::x86::Avx512;
-use super::simd::{Isa, LANES, Packet, Vector, prefetch};
-use super::tile::{AMX_ROWS, Block, Slab};
+use super::block::{AMX_ROWS, Block, Factors};
+use crate::backend::cpu::memory::{span, stride_for};
+use crate::backend::cpu::simd::amx::Amx;
+use crate::backend::cpu::simd::x86::Avx512;
+use crate::backend::cpu::simd::{Isa, LANES, Packet, Vector, prefetch};
 
 /// The distance between the copied rows.
 const BAND_STRIDE: usize = stride_for(LONGEST_STRETCH / LANES);
 
-/// Adds `slab`'s product to `block`, which has room for whole bands.
-pub(super) fn advance(isa: &Isa, block: &mut Block, slab: &Slab, scratch: &mut [Packet]) {
-    let amx = Amx::new(isa, slab.depth.min(LANES));
-    let run = if slab.arithmetic.is_scaled() { bands::<true> } else { bands::<false> };
+/// AMX stores whole tiles of sums, which a few rows do not repay. Vectors give the same integers, but would round
+/// bf16's sums in another order.
+pub fn suits(isa: &Isa, factors: &Factors) -> bool {
+    factors.arithmetic.runs_on_amx(isa) && !(factors.arithmetic.is_scaled() && factors.rows.len() <= isa.tile.rows)
+}
+
+/// Adds the product of `factors` to `block`, which has room for whole bands.
+pub fn advance(block: &mut Block, factors: &Factors, scratch: &mut [Packet]) {
+    let amx = Amx::new(factors.depth.min(LANES));
+    let run = if factors.arithmetic.is_scaled() { bands::<true> } else { bands::<false> };
     // SAFETY: AMX is only detected together with AVX-512.
-    unsafe { run(&amx, block, slab, scratch) }
+    unsafe { run(&amx, block, factors, scratch) }
 }
 
 #[target_feature(enable = "avx512bw")]
-fn bands<const IN_BYTES: bool>(amx: &Amx, block: &mut Block, slab: &Slab, scratch: &mut [Packet]) {
+fn bands<const IN_BYTES: bool>(amx: &Amx, block: &mut Block, factors: &Factors, scratch: &mut [Packet]) {
     let (copies, integers) = scratch.split_at_mut(AMX_ROWS * BAND_STRIDE);
-    let band_count = slab.rows.len().div_ceil(AMX_ROWS);
+    let band_count = factors.rows.len().div_ceil(AMX_ROWS);
     let rows_ahead_per_tile = AMX_ROWS.div_ceil(block.packets.div_ceil(2));
-    // Between them, the bands prefetch all of the next slab's panels.
-    let pace = slab.depth.min(LANES).div_ceil(band_count);
-    let turns = slab.depth.div_ceil(LANES);
-    for (index, rows) in slab.rows.chunks(AMX_ROWS).enumerate() {
+    // Between them, the bands prefetch all of the next stretch's panels.
+    let pace = factors.depth.min(LANES).div_ceil(band_count);
+    let turns = factors.depth.div_ceil(LANES);
+    for (index, rows) in factors.rows.chunks(AMX_ROWS).enumerate() {
         for (row, copy) in rows.iter().zip(copies.chunks_mut(BAND_STRIDE)) {
-            amx.stage(&row[span(slab.first, slab.filled)], copy);
+            amx.stage(&row[span(factors.first, factors.filled)], copy);
         }
-        let next_rows = &slab.rows[index * AMX_ROWS + rows.len()..];
+        let next_rows = &factors.rows[index * AMX_ROWS + rows.len()..];
         let mut next_rows = next_rows.chunks(rows_ahead_per_tile);
         for packet in (0..block.packets).step_by(2) {
             // A lone band reads each weight once, so it looks only as far ahead as its own next tile.
             let panels_ahead = if band_count == 1 && packet + 2 < block.packets {
-                slab.panels[(packet + 2) * slab.panel_stride..].as_ptr()
+                factors.panels[(packet + 2) * factors.panel_stride..].as_ptr()
             } else if band_count == 1 {
-                slab.next
+                factors.next
             } else {
-                slab.next.wrapping_add(packet * slab.panel_stride + index * pace * turns)
+                factors.next.wrapping_add(packet * factors.panel_stride + index * pace * turns)
             };
             let rows_ahead = next_rows.next().unwrap_or_default();
-            let tile = Tile { amx, slab, rows, copies, packet, rows_ahead, panels_ahead, pace };
+            let tile = Tile { amx, factors, rows, copies, packet, rows_ahead, panels_ahead, pace };
             let sums = &mut block.sums[index * AMX_ROWS * block.stride + packet..];
             match (rows.len() > LANES, packet + 1 < block.packets) {
                 (true, true) => tile.advance::<IN_BYTES, true, true>(sums, block.stride, integers),
@@ -66,7 +72,7 @@ fn bands<const IN_BYTES: bool>(amx: &Amx, block: &mut Block, slab: &Slab, scratc
 /// ```
 struct Tile<'a> {
     amx: &'a Amx,
-    slab: &'a Slab<'a>,
+    factors: &'a Factors<'a>,
     rows: &'a [&'a [f32]],
     copies: &'a [Packet],
     packet: usize,
@@ -100,7 +106,7 @@ impl Tile<'_> {
                 }
             }};
         }
-        match self.slab.start {
+        match self.factors.start {
             _ if IN_BYTES => {
                 amx.clear::<0>();
                 amx.clear::<1>();
@@ -128,15 +134,15 @@ impl Tile<'_> {
 
     #[inline(always)]
     fn multiply<const IN_BYTES: bool, const TALL: bool, const WIDE: bool>(&self) {
-        let Tile { amx, slab, copies, .. } = *self;
-        let panels = &slab.panels[self.packet * slab.panel_stride..];
-        for turn in 0..slab.depth.div_ceil(LANES) {
+        let Tile { amx, factors, copies, .. } = *self;
+        let panels = &factors.panels[self.packet * factors.panel_stride..];
+        for turn in 0..factors.depth.div_ceil(LANES) {
             // The registers are not renamed, so each load comes as long after its register's last use as it can.
             amx.load::<4>(&copies[turn..], BAND_STRIDE);
             amx.stream::<6>(&panels[turn * LANES..]);
             amx.multiply_add::<0, 4, 6>(IN_BYTES);
             if WIDE {
-                amx.stream::<7>(&panels[slab.panel_stride + turn * LANES..]);
+                amx.stream::<7>(&panels[factors.panel_stride + turn * LANES..]);
                 amx.multiply_add::<1, 4, 7>(IN_BYTES);
             }
             if TALL {
@@ -147,11 +153,11 @@ impl Tile<'_> {
                 amx.multiply_add::<3, 5, 7>(IN_BYTES);
             }
             for row in self.rows_ahead {
-                prefetch(row.as_ptr().wrapping_add(slab.first + turn * LANES).cast());
+                prefetch(row.as_ptr().wrapping_add(factors.first + turn * LANES).cast());
             }
             for packet in span(turn * self.pace, self.pace) {
                 prefetch(self.panels_ahead.wrapping_add(packet));
-                prefetch(self.panels_ahead.wrapping_add(slab.panel_stride + packet));
+                prefetch(self.panels_ahead.wrapping_add(factors.panel_stride + packet));
             }
         }
     }
@@ -160,17 +166,18 @@ impl Tile<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "the indices name registers")]
     fn add_scaled<const PANELS: usize>(&self, integers: &[Packet], sums: &mut [Packet], stride: usize) {
-        let slab = self.slab;
+        let factors = self.factors;
         let mut column_scales = [Avx512::splat(0.0); PANELS];
         for panel in 0..PANELS {
-            column_scales[panel] = Avx512::load(&slab.panels[(self.packet + panel) * slab.panel_stride + slab.depth]);
+            column_scales[panel] =
+                Avx512::load(&factors.panels[(self.packet + panel) * factors.panel_stride + factors.depth]);
         }
         for (index, (row, integers)) in self.rows.iter().zip(integers.as_chunks::<2>().0).enumerate() {
-            let row_scale = Avx512::splat(row[slab.scale_at]);
-            let offset = Avx512::splat(row[slab.scale_at + 1]);
+            let row_scale = Avx512::splat(row[factors.scale_at]);
+            let offset = Avx512::splat(row[factors.scale_at + 1]);
             let sums = &mut sums[span(index * stride, PANELS)];
             for panel in 0..PANELS {
-                let before = match slab.start {
+                let before = match factors.start {
                     Some(start) => Avx512::load(&start[self.packet + panel]),
                     None => Avx512::load(&sums[panel]),
                 };

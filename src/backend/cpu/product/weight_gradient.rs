@@ -5,21 +5,21 @@
 
 use std::ops::Range;
 
-use super::arithmetic::{Stretch, Sum};
+use super::arithmetic::{Stretch, SumLayout};
 use super::columns::{MOST_PANELS, Terms};
 use super::gemm::{Panels, Place, mix_points, panel_stride};
 use super::grid::{Cut, Grid};
-use super::memory::{Matrix, pairs, span, stride_for};
 use super::packed::output_at;
-use super::parameters::ParameterSet;
-use super::pass::Context;
-use super::pointwise::add_floats;
-use super::row::{Format, Row};
 use super::scratch::{Limits, Scratch};
-use super::simd::{LANES, Packet, vectorized};
 use super::toom_cook::{Algorithm, MAX_POINTS};
 use super::transpose::transpose_panel;
 use super::windows::Windows;
+use crate::backend::cpu::memory::{Matrix, pairs, span, stride_for};
+use crate::backend::cpu::parameters::ParameterSet;
+use crate::backend::cpu::pass::Context;
+use crate::backend::cpu::pointwise::add_floats;
+use crate::backend::cpu::row::{Format, Row};
+use crate::backend::cpu::simd::{LANES, Packet, vectorized};
 use crate::backend::profile::Work;
 use crate::error::Result;
 use crate::tensor::Field;
@@ -30,7 +30,7 @@ const CHUNK_WORDS: usize = 1 << 23;
 const SHORTEST_BLOCK: usize = 96;
 
 /// The operands of a weight gradient, which have equally many windows.
-pub(super) struct Outer<'a> {
+pub struct Outer<'a> {
     /// Each window starts with the gradients of the pre-activations that it gave.
     pub gradient: &'a Windows<'a>,
     pub input: &'a Windows<'a>,
@@ -52,7 +52,7 @@ impl Context<'_> {
         let grid = self.weight_gradient_grid(parameters);
         let mut depth = 0;
         for chunk in Cut::new(windows, LANES * per_word, chunk_steps * per_word).pieces() {
-            let sum = Sum::new(&cores.isa, cores.arithmetic, chunk.len());
+            let sum = SumLayout::new(&cores.isa, cores.arithmetic, chunk.len());
             let inputs = self.arena.matrix(count, panel_stride(algorithm, &sum), Format::F32)?;
             self.make_panels(outer.input, chunk.start, algorithm, &sum, &inputs);
             let (packets, stride) = inputs.whole();
@@ -87,7 +87,14 @@ impl Context<'_> {
     }
 
     /// Makes each row of `panels` the panel of one packet of the `input`, for the windows from `first_window` on.
-    pub fn make_panels(&self, input: &Windows, first_window: usize, algorithm: Algorithm, sum: &Sum, panels: &Matrix) {
+    pub fn make_panels(
+        &self,
+        input: &Windows,
+        first_window: usize,
+        algorithm: Algorithm,
+        sum: &SumLayout,
+        panels: &Matrix,
+    ) {
         let cores = self.cores;
         let groups = panels.rows.div_ceil(MOST_PANELS);
         cores.pool.run(sum.stretches().len() * groups, &|task, scratch| {
@@ -193,7 +200,7 @@ impl Task<'_> {
     }
 
     /// Makes each of the task's columns of the gradient a row of `scratch.transposed`, point by point.
-    fn transpose_gradient(&self, sum: &Sum, stride: usize, scratch: &mut Scratch) {
+    fn transpose_gradient(&self, sum: &SumLayout, stride: usize, scratch: &mut Scratch) {
         if sum.arithmetic.is_scaled() {
             // A scale needs its whole stretch, of which the scratch holds one for each point.
             let at_once = MAX_POINTS / self.parameters.algorithm.gradient_mix().outputs;
@@ -212,7 +219,7 @@ impl Task<'_> {
 
     fn transpose_piece(
         &self,
-        sum: &Sum,
+        sum: &SumLayout,
         stretch: &Stretch,
         packets: Range<usize>,
         stride: usize,
