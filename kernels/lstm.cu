@@ -138,18 +138,18 @@ struct LstmBackward : PlainEpilogue {
     static DEVICE void finish(const Args& args, const Strip& strip, const float (&acc)[Tiles][4], Store&) {
         const RowPair sequences = shifted(rows_of(strip), -args.step->backward.first);
         const RowPair rows = shifted(sequences, args.step->first_row);
-        // A sequence that ends here has no gradient from later steps, whatever the product read in its place.
-        RowPair continuing = sequences;
-        unroll<2>([&](int half) {
-            continuing.at[half] = sequences.at[half] < args.step->continuing ? sequences.at[half] : -1;
-        });
         const int channels = strip.column_end;
 
         unroll<Tiles / 4>([&](int index) {
             if (strip.column + index * FRAGMENT_COLUMNS >= channels) return;
             const Fragment later = take_fragment(acc, index);
-            // Kept across the loop, these would spill on sm_75.
+            // Kept across the loop, these would spill.
             const RowPair batch_rows = look_up(args.batch_rows, rows);
+            // A sequence that ends here has no gradient from later steps, whatever the product read in its place.
+            RowPair continuing = sequences;
+            unroll<2>([&](int half) {
+                continuing.at[half] = sequences.at[half] < args.step->continuing ? sequences.at[half] : -1;
+            });
             Fragment dh = unpack(fetch(args.output_gradient, batch_rows, strip.column + index * FRAGMENT_COLUMNS));
             each_value([&](int half, int i) { dh.at[half][i] += continuing.at[half] < 0 ? 0.f : later.at[half][i]; });
 

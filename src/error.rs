@@ -72,6 +72,13 @@ pub enum Error {
         /// How the two differ.
         conflict: Conflict,
     },
+    /// A learning rate was asked for that suits only another optimiser than the one that was chosen for the text.
+    #[error("a learning rate of {lr} is one for nesterov, but the optimiser is muon, whose rates are about 0.01")]
+    #[non_exhaustive]
+    RateForNesterov {
+        /// The rate.
+        lr: f32,
+    },
     /// Training has made the weights useless. They have not been saved.
     #[error("training has diverged by step {step}, at a learning rate of {lr}: {symptom}")]
     #[non_exhaustive]
@@ -172,6 +179,10 @@ impl Error {
     /// Makes an [`Error::File`]. The problem completes a sentence whose subject is the file.
     pub fn file(path: &Path, problem: impl ToString) -> Error {
         Error::File { path: path.to_owned(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn cannot_resume(folder: &Path) -> impl Fn(Conflict) -> Error {
+        move |conflict| Error::CannotResume { folder: folder.to_owned(), conflict }
     }
 
     pub(crate) fn inapplicable(operation: &'static str, name: &'static str, reason: impl ToString) -> Error {

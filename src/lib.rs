@@ -31,6 +31,7 @@ mod model;
 pub mod plot;
 mod random;
 mod ranks;
+mod settings;
 mod stored;
 mod tape;
 mod tensor;
@@ -45,6 +46,7 @@ pub use infer::{
     Evaluation, Generated, Generator, Label, Line, Oov, Prefix, Sampling, Score, ScoredText, Scoring, State,
     TextScores, TextToEvaluate, TextToScore, WordScorer, rescore,
 };
-pub use model::{Config, Description, Layer, Layers, Model, Preset, ShapeChanges, export_fairseq, import_fairseq};
+pub use model::{Config, Description, Layer, Layers, Model, export_fairseq, import_fairseq};
+pub use settings::{Preset, ShapeChanges};
 pub use tape::{Gate, Network, Tape};
 pub use tensor::{Array, Tensor};

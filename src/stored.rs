@@ -1,4 +1,4 @@
-//! Reads the JSON files whose `version` says how the rest is to be understood.
+//! The JSON files whose `version` says how the rest is to be understood.
 
 use std::path::{Path, PathBuf};
 
@@ -21,6 +21,13 @@ pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, json: &[u8], version:
     let damaged = |cause| Error::file(path, format!("is damaged: {cause}"));
     check_version(path, serde_json::from_slice::<Versioned>(json).map_err(damaged)?.version, version)?;
     serde_json::from_slice(json).map_err(damaged)
+}
+
+pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    crate::atomic::replace(path, |out| {
+        serde_json::to_writer_pretty(&mut *out, value)?;
+        writeln!(out)
+    })
 }
 
 pub(crate) fn check_version(path: &Path, found: u32, known: u32) -> Result<()> {

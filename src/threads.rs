@@ -26,6 +26,11 @@ pub(crate) fn count(asked: Option<usize>) -> Result<usize> {
     Ok(threads)
 }
 
+#[cfg(feature = "cli")]
+pub(crate) fn parser() -> clap::builder::RangedU64ValueParser<usize> {
+    (1..=MAX_THREADS as u64).into()
+}
+
 /// Batch jobs and pools of workers set OpenMP's variable to share a machine. Its first number is the outermost limit.
 fn default_count() -> usize {
     let variable = std::env::var("OMP_NUM_THREADS").unwrap_or_default();

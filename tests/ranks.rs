@@ -19,7 +19,8 @@ use scratch::{Outcome, Scratch, assert_close};
 use serde_json::{Value, json};
 
 /// The embedding has several slabs, so that ranks touch different ones.
-const COMMON: &str = "--embed 128 --batch-tokens 48 --lr 0.5 --momentum 0.5 --clip 1 --log-every 1 --json";
+const COMMON: &str =
+    "--preset small --embed 128 --batch-tokens 48 --lr 0.5 --momentum 0.5 --clip 1 --log-every 1 --json";
 const GCNN: &str = "--layers [(32,3)]*2 --window 16";
 const LSTM: &str = "--lstm 32 --window 8";
 /// In bf16, for a loss near 5 and a gradient's norm.
@@ -171,7 +172,8 @@ fn accumulated_passes_follow_one_pass() {
 fn muon_on_two_ranks_follows_one() {
     let scratch = corpus();
     let run = |out: &str, flags: &str| {
-        let shape = "--embed 32 --layers [P(32,3)] --cutoffs 40 --window 16 --batch-tokens 96 --valid-every 2";
+        let shape =
+            "--preset small --embed 32 --layers [P(32,3)] --cutoffs 40 --window 16 --batch-tokens 96 --valid-every 2";
         let arguments =
             format!("train text --out {out} {shape} --optimizer muon --warmup 0 --log-every 1 --json {flags}");
         finish(on_gpus(&scratch, &arguments).spawn().unwrap())
@@ -326,7 +328,9 @@ fn ranks_skip_steps_together() {
     let scratch = Scratch::new();
     let plain = "a b a b a b a\n";
     scratch.write("text/train.txt", plain.repeat(100) + "a bad a a a a a\n" + &plain.repeat(283));
-    scratch.run(&format!("train text --out start {GCNN} --embed 8 --cutoffs none --steps 1")).succeeded();
+    scratch
+        .run(&format!("train text --out start --preset small {GCNN} --embed 8 --cutoffs none --steps 1"))
+        .succeeded();
     let mut options = gcnn::Options::default();
     options.device = gcnn::Device::Cpu;
     let mut model = gcnn::Model::load(scratch.path("start"), &options).unwrap();

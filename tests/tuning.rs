@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// Its last layer is wide enough to give the tail Hopper's own kernels.
-const SHAPE: &str = "--embed 32 --layers [(32,3),(320,1)] --cutoffs 24";
+const SHAPE: &str = "--preset small --embed 32 --layers [(32,3),(320,1)] --cutoffs 24";
 const RECIPE: &str = "--batch-tokens 128 --window 32 --lr 0.5 --momentum 0.5 --clip 1 --log-every 1 --json";
 
 fn on_gpu(scratch: &Scratch, arguments: &str) -> Command {

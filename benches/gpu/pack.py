@@ -44,7 +44,8 @@ def executables(messages: str) -> tuple[Path, Path]:
 def build(nvcc: str) -> tuple[Path, Path]:
     command = ["cargo", "build", "--release", "--locked", "--bin", "gcnn", "--test", "gpu"]
     command.append("--message-format=json-render-diagnostics")
-    environment = os.environ | {"NVCC": nvcc, "GCNN_REQUIRE_CUDA": "1"}
+    # Every card's code would not fit in the bundle.
+    environment = {"GCNN_CUDA_ARCH": "90"} | os.environ | {"NVCC": nvcc, "GCNN_REQUIRE_CUDA": "1"}
     cargo = subprocess.run(command, cwd=REPOSITORY, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return executables(cargo.stdout)
 
@@ -101,7 +102,7 @@ def pack(bundle: Bundle, binaries: tuple[Path, Path] | None, shared: Path) -> in
     with tempfile.TemporaryDirectory(dir=bundle.folder.parent) as staging:
         fresh = Bundle(Path(staging) / "new")
         size = fill(fresh, binaries, shared, release)
-        if size > MAX_BYTES:
+        if release and size > MAX_BYTES:
             raise Refusal(f"the bundle would take {size / 1e6:.1f} MB, and the limit is {MAX_BYTES / 1e6:g}")
         if bundle.folder.exists():
             bundle.folder.rename(Path(staging) / "old")

@@ -12,20 +12,24 @@ that fails or a model that diverges `RuntimeError`.
 import importlib
 from typing import TYPE_CHECKING
 
+from ._comparing import Comparison, compare
 from ._model import Candidate, Evaluation, Generated, Model, Score, load
 from ._native import VERSION, State
-from ._training import Prepared, Progress, Run, prepare, train
+from ._training import Plan, Prepared, Progress, Run, prepare, train
 
 __all__ = [
     "Candidate",
+    "Comparison",
     "Evaluation",
     "Generated",
     "Model",
+    "Plan",
     "Prepared",
     "Progress",
     "Run",
     "Score",
     "State",
+    "compare",
     "load",
     "prepare",
     "train",

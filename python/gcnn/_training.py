@@ -1,9 +1,10 @@
 """Preparing text, and training on it."""
 
 import json
+import numbers
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 from . import _native
 from ._arguments import PathLike, Text, as_file, as_json
@@ -49,13 +50,28 @@ class Run(NamedTuple):
         return str(self.path)
 
 
+class Plan(NamedTuple):
+    """What `train` would train."""
+
+    parameters: int
+    multiply_adds: int
+    """Those of scoring one token."""
+    vocab_size: int
+    tokenizer: str
+    train_tokens: int
+    valid_tokens: int | None
+    settings: dict[str, Any]
+    """The shape and the recipe, as keyword arguments of `train`."""
+
+
 def prepare(
     train: Text, out: PathLike, *, valid: Text | None = None, test: Text | None = None, **settings: Any
 ) -> Prepared:
     """Encodes text into the folder `out`, as `gcnn prepare` does.
 
     Each text is a path or any iterable of strings, which is read once and never held whole. The `settings` are the
-    command's flags, with underscores: `tokenizer`, `lowercase`, `max_vocab`, `min_count`, `vocab`, `field` and `ids`.
+    command's flags, with underscores: `tokenizer`, `lowercase`, `max_vocab`, `min_count`, `vocab`, `field`, `ids` and
+    `threads`.
     """
     if train is None:
         raise TypeError("train must be a path or an iterable of strings, not None")
@@ -64,18 +80,30 @@ def prepare(
         return Prepared(Path(out), **json.loads(_native.prepare(first, second, third, out, as_json(settings))))
 
 
+@overload
 def train(
     data: Text | None = None,
     out: PathLike | None = None,
     *,
     progress: Callable[[Progress], object] | None = None,
+    dry_run: Literal[False] = False,
     **settings: Any,
-) -> Run:
+) -> Run: ...
+@overload
+def train(data: Text | None = None, out: PathLike | None = None, *, dry_run: Literal[True], **settings: Any) -> Plan: ...
+def train(
+    data: Text | None = None,
+    out: PathLike | None = None,
+    *,
+    progress: Callable[[Progress], object] | None = None,
+    dry_run: bool = False,
+    **settings: Any,
+) -> Run | Plan:
     """Trains a model into the folder `out`, by default the next free `runs/N`, as `gcnn train` does.
 
     `data` is a text file, a folder of splits, a prepared folder, or an iterable of strings, which is taken as a file of
     prose. The `settings` are the command's flags, with underscores, such as `preset="small"`, `epochs=3`, `time="10m"`,
-    `cutoffs=[2000]`, `weight_norm=False`, `init=path` and `resume=True`.
+    `cutoffs=[2000]`, `weight_norm=False`, `like=run` and `resume=True`. With `dry_run=True` nothing is trained.
 
     `progress` hears of every step and validation. If it raises, or on Ctrl-C, the run is saved and then the exception
     goes on. `resume=True` continues from there.
@@ -87,6 +115,10 @@ def train(
         if progress is not None:
             progress(Progress(**json.loads(record)))
 
+    if isinstance(settings.get("time"), numbers.Real):
+        settings["time"] = f"{settings['time']:f}s"
     with as_file(data, "data") as path:
+        if dry_run:
+            return Plan(**json.loads(_native.plan(path, out, as_json(settings))))
         outcome = json.loads(_native.train(path, out, as_json(settings), report))
     return Run(Path(outcome.pop("path")), **outcome)

@@ -16,6 +16,9 @@ pub fn exception(error: Error) -> PyErr {
         Error::Device(_) | Error::Diverged { .. } | Error::NotFinite | Error::ReportedByParent(_) => {
             PyRuntimeError::new_err(message)
         }
+        Error::RateForNesterov { .. } => PyValueError::new_err(format!(
+            "{message}; add preset='small' for the paper's layers and optimiser, or name an optimizer"
+        )),
         _ => PyValueError::new_err(message),
     }
 }

@@ -21,7 +21,7 @@ mod _native {
     #[pymodule_export]
     use crate::model::{Model, State, read_parameters};
     #[pymodule_export]
-    use crate::training::{prepare, train};
+    use crate::training::{compare, plan, prepare, train};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

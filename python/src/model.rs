@@ -13,6 +13,8 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use serde_json::json;
 
+use crate::cli::device::DeviceArgs;
+use crate::cli::prepare::FormatArgs;
 use crate::errors::exception;
 use crate::interpreter::{compute, compute_with_pauses};
 use crate::settings::{Settings, choice};
@@ -67,9 +69,7 @@ pub struct State(OnDevice<gcnn::State>);
 impl Model {
     #[new]
     fn load(py: Python, folder: PathBuf, settings: &str) -> PyResult<Model> {
-        let mut settings = Settings::parse(settings)?;
-        let options = settings.device()?;
-        settings.finish()?;
+        let options = Settings::parse(settings)?.into_flags::<DeviceArgs>()?.options();
         compute(py, || {
             let model = gcnn::Model::load(folder, &options)?;
             let owner = (model.device().device != Device::Cpu.to_string()).then(process::id);
@@ -148,10 +148,9 @@ impl Model {
     fn evaluate(&self, py: Python, path: PathBuf, settings: &str) -> PyResult<String> {
         let model = self.0.get()?;
         let mut settings = Settings::parse(settings)?;
-        let format = settings.format()?;
         let split = settings.take::<String>("split")?.map(|name| choice::<SplitName>("split", &name)).transpose()?;
         let scoring = scoring(settings.take::<String>("mode")?.as_deref(), settings.take("batch_tokens")?)?;
-        settings.finish()?;
+        let format = settings.into_flags::<FormatArgs>()?.format().map_err(exception)?;
         compute_with_pauses(py, |pauses| {
             let text = TextToEvaluate::open(path, split, &format, model.vocabulary())?;
             Ok(json!(model.evaluate_with_progress(text, &scoring, |_| pauses.pause(|_| Ok(())))?).to_string())

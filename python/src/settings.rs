@@ -1,15 +1,11 @@
 //! Keyword arguments as the library's settings. They have the names of the command's flags, with underscores.
 
-use std::path::PathBuf;
-
-use clap::ValueEnum;
-use gcnn::data::{TextFormat, TextOptions, TokenizerChoice, Unit};
-use gcnn::train::RecipeChanges;
-use gcnn::{Layers, Options, Preset, ShapeChanges};
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Arg, Args, Command, ValueEnum};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::errors::exception;
 
@@ -25,74 +21,54 @@ impl Settings {
         self.0.remove(name).map(serde_json::from_value).transpose().map_err(|cause| invalid(name, cause))
     }
 
-    pub fn device(&mut self) -> PyResult<Options> {
-        let mut options = Options::default();
-        options.device = self.parsed("device")?.unwrap_or_default();
-        options.precision = self.take("precision")?.unwrap_or_default();
-        options.kernels = self.take("kernels")?.unwrap_or_default();
-        options.threads = self.take("threads")?;
-        options.tuning = self.take("tuning")?;
-        Ok(options)
-    }
-
-    pub fn text(&mut self) -> PyResult<TextOptions> {
-        let mut options = TextOptions::default();
-        options.format = self.format()?;
-        options.tokenizer = self.take::<String>("tokenizer")?.map(|name| match Unit::from_str(&name, true) {
-            Ok(unit) => TokenizerChoice::Unit(unit),
-            Err(_) => TokenizerChoice::File(PathBuf::from(name)),
-        });
-        options.lowercase = self.take("lowercase")?.unwrap_or_default();
-        options.max_vocab = self.take("max_vocab")?;
-        options.min_count = self.take("min_count")?;
-        options.vocab = self.take("vocab")?;
-        Ok(options)
-    }
-
-    pub fn format(&mut self) -> PyResult<TextFormat> {
-        match (self.take("field")?, self.take("ids")?.unwrap_or(false)) {
-            (Some(_), true) => Err(invalid("ids", "JSON Lines and iterables have no id before their text")),
-            (Some(field), false) => Ok(TextFormat::JsonLines(field)),
-            (None, true) => Ok(TextFormat::WithIds),
-            (None, false) => Ok(TextFormat::Detect),
-        }
-    }
-
-    pub fn shape(&mut self) -> PyResult<ShapeChanges> {
-        let mut shape = ShapeChanges::default();
-        shape.preset =
-            self.take::<String>("preset")?.map(|name| Preset::named(&name)).transpose().map_err(exception)?;
-        shape.embed = self.take("embed")?;
-        shape.layers = match (self.parsed("layers")?, self.take("lstm")?) {
-            (Some(_), Some(_)) => return Err(invalid("lstm", "it takes the place of layers")),
-            (layers, widths) => layers.or(widths.map(Layers::Lstm)),
-        };
-        shape.cutoffs = self.take("cutoffs")?;
-        shape.gate = self.take("gate")?;
-        shape.weight_norm = self.take("weight_norm")?;
-        shape.tied = self.take("tied")?;
-        Ok(shape)
-    }
-
-    /// Takes all that is left.
-    pub fn recipe(self) -> PyResult<RecipeChanges> {
-        // One at a time first, since serde's message does not name the field.
+    /// Parses all that are left as the flags of `T`, so that a setting means here what it means in the command.
+    pub fn into_flags<T: Args>(self) -> PyResult<T> {
+        let mut command = T::augment_args(Command::new("gcnn").no_binary_name(true).disable_help_flag(true));
+        command.build();
+        let mut flags = Vec::new();
         for (name, value) in &self.0 {
-            if serde_json::from_value::<RecipeChanges>(json!({name: null})).is_err() {
-                return Err(unexpected(name));
-            }
-            serde_json::from_value::<RecipeChanges>(json!({name: value})).map_err(|cause| invalid(name, cause))?;
+            let argument = command.get_arguments().find(|argument| argument.get_id() == name);
+            flags.extend(as_flag(argument.ok_or_else(|| unexpected(name))?, value)?);
         }
-        serde_json::from_value(Value::Object(self.0)).map_err(|cause| invalid("the recipe", cause))
+        command.try_get_matches_from(flags).and_then(|matches| T::from_arg_matches(&matches)).map_err(refusal)
     }
 
     /// Refuses any that are left.
     pub fn finish(self) -> PyResult<()> {
         self.0.keys().next().map_or(Ok(()), |name| Err(unexpected(name)))
     }
+}
 
-    fn parsed<T: std::str::FromStr<Err = gcnn::Error>>(&mut self, name: &str) -> PyResult<Option<T>> {
-        self.take::<String>(name)?.map(|text| text.parse()).transpose().map_err(exception)
+/// A switch that is off has no flag.
+fn as_flag(argument: &Arg, value: &Value) -> PyResult<Option<String>> {
+    let flag = format!("--{}", argument.get_long().unwrap_or_default());
+    if !argument.get_action().takes_values() {
+        let is_on = value.as_bool().ok_or_else(|| invalid(argument.get_id().as_str(), "it must be True or False"))?;
+        return Ok(is_on.then_some(flag));
+    }
+    Ok(Some(format!("{flag}={}", gcnn::train::Row::show(value))))
+}
+
+/// Words clap's error with the keyword's name.
+fn refusal(error: clap::Error) -> PyErr {
+    let part = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    let keyword =
+        |flag: String| flag.trim_start_matches('-').split([' ', '=', '[']).next().unwrap_or_default().replace('-', "_");
+    let name = keyword(part(ContextKind::InvalidArg));
+    match std::error::Error::source(&error) {
+        Some(cause) => match cause.downcast_ref() {
+            Some(gcnn::Error::Io { path, cause, .. }) => {
+                exception(gcnn::Error::io(path)(std::io::Error::new(cause.kind(), cause.to_string())))
+            }
+            _ => invalid(&name, cause),
+        },
+        None if error.kind() == ErrorKind::ArgumentConflict => {
+            invalid(&name, format!("it cannot be used with {}", keyword(part(ContextKind::PriorArg))))
+        }
+        None => invalid(
+            &name,
+            format!("{:?} is none of {}", part(ContextKind::InvalidValue), part(ContextKind::ValidValue)),
+        ),
     }
 }
 

@@ -1,15 +1,16 @@
-//! Preparing and training. Results and events go to Python as JSON.
+//! Preparing, training and comparing. Results and events go to Python as JSON.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use gcnn::data::{Dataset, PrepareOptions};
-use gcnn::train::{Event, Job, Outcome};
+use gcnn::data::Dataset;
+use gcnn::train::{Comparison, Event, Job, Outcome};
 use pyo3::prelude::*;
 use serde_json::{Map, Value, json};
 
-use crate::interpreter::compute_with_pauses;
-use crate::settings::{Settings, invalid};
+use crate::cli;
+use crate::errors::exception;
+use crate::interpreter::{compute, compute_with_pauses};
+use crate::settings::{Settings, choice};
 
 #[pyfunction]
 pub fn prepare(
@@ -20,15 +21,11 @@ pub fn prepare(
     out: PathBuf,
     settings: &str,
 ) -> PyResult<String> {
-    let mut settings = Settings::parse(settings)?;
-    let text = settings.text()?;
-    settings.finish()?;
+    let settings: cli::prepare::Settings = Settings::parse(settings)?.into_flags()?;
     compute_with_pauses(py, |pauses| {
-        let mut files = if train.is_dir() { PrepareOptions::for_path(train)? } else { PrepareOptions::new([train]) };
-        files.valid = valid.or(files.valid);
-        files.test = test.or(files.test);
+        let options = settings.options(&[train], valid, test)?;
         // Preparing cannot stop halfway, so an exception waits for its end.
-        let dataset = Dataset::prepare(&text.apply(files)?, out, |_| _ = pauses.pause(|_| Ok(())))?;
+        let dataset = Dataset::prepare(&options, out, |_| _ = pauses.pause(|_| Ok(())))?;
         let tokens = dataset.splits().map(|(name, split)| (name.to_string(), split.tokens().into()));
         Ok(json!({"vocab_size": dataset.vocabulary().len(), "tokens": tokens.collect::<Map<_, _>>()}).to_string())
     })
@@ -42,9 +39,7 @@ pub fn train(
     settings: &str,
     report: Py<PyAny>,
 ) -> PyResult<String> {
-    let mut job = job(Settings::parse(settings)?)?;
-    job.data = data;
-    job.out = out;
+    let job = job(data, out, settings)?;
     compute_with_pauses(py, |pauses| {
         let mut last_step = 0;
         let outcome = job.run(|event| {
@@ -58,25 +53,25 @@ pub fn train(
     })
 }
 
-fn job(mut settings: Settings) -> PyResult<Job> {
-    let mut job = Job::default();
-    job.init = settings.take("init")?;
-    job.resume = settings.take("resume")?.unwrap_or_default();
-    job.gpus = settings.take("gpus")?;
-    job.time = settings.take("time")?.map(duration).transpose()?;
-    job.options = settings.device()?;
-    job.text = settings.text()?;
-    job.shape = settings.shape()?;
-    job.recipe = settings.recipe()?;
-    Ok(job)
+#[pyfunction]
+pub fn plan(py: Python, data: Option<PathBuf>, out: Option<PathBuf>, settings: &str) -> PyResult<String> {
+    let job = job(data, out, settings)?;
+    compute(py, || Ok(cli::train::plan_as_json(&job.plan(|_| {})?)?.to_string()))
 }
 
-/// A time is a number of seconds, or is written as for the command.
-fn duration(time: Value) -> PyResult<Duration> {
-    match time.as_str() {
-        Some(text) => humantime::parse_duration(text).map_err(|cause| invalid("time", cause)),
-        None => Duration::try_from_secs_f64(time.as_f64().unwrap_or(f64::NAN)).map_err(|cause| invalid("time", cause)),
-    }
+#[pyfunction]
+pub fn compare(py: Python, runs: Vec<PathBuf>, out: Option<PathBuf>, against: &str) -> PyResult<String> {
+    let against = choice("against", against)?;
+    compute(py, || {
+        let comparison = Comparison::open(runs)?;
+        out.map_or(Ok(()), |path| comparison.plot(path, against))?;
+        let table = cli::compare::table(&comparison.rows);
+        Ok(json!({"rows": comparison.rows, "warnings": comparison.warnings, "table": table}).to_string())
+    })
+}
+
+fn job(data: Option<PathBuf>, out: Option<PathBuf>, settings: &str) -> PyResult<Job> {
+    Settings::parse(settings)?.into_flags::<cli::train::Settings>()?.job(data, out).map_err(exception)
 }
 
 /// Returns `None` for an event that Python does not hear of.

@@ -26,6 +26,11 @@ pub(crate) fn training(network: &Network, batch: &Batch) -> u64 {
     3 * forward(network, batch)
 }
 
+/// Counts the multiply-adds of scoring one token of a text like `sample`.
+pub(crate) fn multiply_adds_per_token(network: &Network, sample: &Batch) -> u64 {
+    forward(network, sample) / (2 * sample.rows() as u64)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

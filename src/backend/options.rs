@@ -90,24 +90,33 @@ pub enum Kernels {
 /// # Ok::<(), gcnn::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "cli", derive(clap::Args), command(next_help_heading = "Device", about = None, long_about = None))]
 #[non_exhaustive]
 pub struct Options {
-    /// The processor.
+    /// The processor: auto, cpu, cuda or cuda:N.
+    #[cfg_attr(feature = "cli", arg(long, default_value_t))]
     pub device: Device,
-    /// The number format.
+    /// The number format of matrix products.
+    #[cfg_attr(feature = "cli", arg(long, value_enum, default_value_t))]
     pub precision: Precision,
     /// The most threads that work at once; by default `OMP_NUM_THREADS`, or else one for each core.
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_parser = crate::threads::parser()))]
     pub threads: Option<usize>,
     /// The family of kernels.
+    #[cfg_attr(feature = "cli", arg(long, value_enum, default_value_t))]
     pub kernels: Kernels,
     /// A table that `gcnn tune` wrote, which then picks a GPU's kernels. It must be for the card that is used.
+    #[cfg_attr(feature = "cli", arg(skip))]
     pub tuning: Option<PathBuf>,
     /// Uses this kernel variant wherever it applies. [`Engine::variants`](crate::Engine::variants) has the names, which
     /// may change between versions.
+    #[cfg_attr(feature = "cli", arg(skip))]
     pub variant: Option<String>,
     /// Overrides the choice to run each bottleneck block as one kernel, where the device has such a kernel.
+    #[cfg_attr(feature = "cli", arg(skip))]
     pub fuse_blocks: Option<bool>,
     /// Overrides the choice to run a GPU's independent kernels side by side.
+    #[cfg_attr(feature = "cli", arg(skip))]
     pub branches: Option<bool>,
 }
 

@@ -175,7 +175,8 @@ fn piece_errors(actual: &[f32], expected: &[f32]) -> impl Iterator<Item = f64> {
 mod tests {
     use super::*;
     use crate::bench::{Size, Tokens};
-    use crate::model::{Config, Preset};
+    use crate::model::Config;
+    use crate::settings::Preset;
 
     /// Otherwise `gcnn tune` would blame a kernel for what is only rounding.
     #[test]

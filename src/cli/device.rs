@@ -2,55 +2,22 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::builder::RangedU64ValueParser;
-use gcnn::{Description, Device, DeviceInfo, Kernels, Model, Options, Precision, Result, TuningInfo};
+use gcnn::{Description, DeviceInfo, Model, Options, Result, TuningInfo};
 
 use crate::cli::output::note;
 
-const MAX_THREADS: u64 = 1024;
-
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Device")]
-pub(super) struct DeviceArgs {
+pub(crate) struct DeviceArgs {
     #[command(flatten)]
-    hardware: HardwareArgs,
+    options: Options,
     /// Pick a GPU's kernels by this table, which `gcnn tune` wrote
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Device")]
     tuning: Option<PathBuf>,
-}
-
-/// The flags of the commands that have no use for a tuning table.
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Device")]
-pub(super) struct HardwareArgs {
-    /// auto, cpu, cuda or cuda:N
-    #[arg(long, default_value_t)]
-    device: Device,
-    /// The number format of matrix products
-    #[arg(long, value_enum, default_value_t)]
-    precision: Precision,
-    /// Threads on the CPU [default: one per core]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_THREADS))]
-    threads: Option<usize>,
-    /// The family of kernels
-    #[arg(long, value_enum, default_value_t)]
-    kernels: Kernels,
-}
-
-impl HardwareArgs {
-    pub fn options(&self) -> Options {
-        let mut options = Options::default();
-        options.device = self.device;
-        options.precision = self.precision;
-        options.threads = self.threads;
-        options.kernels = self.kernels;
-        options
-    }
 }
 
 impl DeviceArgs {
     pub fn options(&self) -> Options {
-        let mut options = self.hardware.options();
+        let mut options = self.options.clone();
         options.tuning.clone_from(&self.tuning);
         options
     }

@@ -4,7 +4,6 @@ use gcnn::doctor::{Check, Survey, examine};
 use gcnn::{DeviceInfo, Error, Result};
 use serde::Serialize;
 
-use crate::cli::device::HardwareArgs;
 use crate::cli::output::Output;
 
 const EXAMPLES: &str = "\
@@ -20,7 +19,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     #[command(flatten)]
-    device: HardwareArgs,
+    device: gcnn::Options,
 }
 
 #[derive(Serialize)]
@@ -33,7 +32,7 @@ struct Report<'a> {
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let mut options = args.device.options();
+    let mut options = args.device.clone();
     let survey = Survey::take(options.threads)?;
     // Lines go out at once, so that the last one shows how far a kernel that hangs has let it get.
     let mut print = |line: String| if output.json { Ok(()) } else { output.line(line).and_then(|()| output.flush()) };

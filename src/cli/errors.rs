@@ -42,6 +42,11 @@ fn advice(error: &Error) -> Option<String> {
         Error::CannotResume { conflict: Conflict::Optimizer(_), .. } => {
             "leave out --optimizer, or start a new run from it with --init".into()
         }
+        Error::RateForNesterov { .. } => {
+            "--lr changes only the rate, so add --preset small for the paper's layers and \
+             optimiser, which it used to bring, or name an --optimizer"
+                .into()
+        }
         Error::Diverged { saved_step: None, .. } => "try a lower --lr, or a --clip that is small but not 0".into(),
         Error::Diverged { saved_step: Some(step), .. } => {
             format!(

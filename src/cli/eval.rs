@@ -27,7 +27,7 @@ pub(super) struct Args {
     /// A text file, - for stdin, a prepared folder, or a folder of splits
     #[arg(value_name = "TEXT|DATA")]
     text: PathBuf,
-    /// The split of a folder [default: valid, or else test]
+    /// The split of a folder [default: valid, or else test]; of a file, valid is the text that training holds out
     #[arg(long, value_enum)]
     split: Option<SplitName>,
     /// What is read before a line [default: as the model was trained]

@@ -7,7 +7,6 @@ use gcnn::{Description, Result, import_fairseq};
 use serde_json::json;
 
 use crate::cli::output::{Output, grouped};
-use crate::cli::prepare::parse_tokenizer;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -26,7 +25,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
     /// How the model will split text: whitespace, words, chars, or the file that made its subwords [default: whitespace]
-    #[arg(long, value_name = "UNIT|FILE", value_parser = parse_tokenizer)]
+    #[arg(long, value_name = "UNIT|FILE")]
     tokenizer: Option<TokenizerChoice>,
     /// Have the model put text into lower case first
     #[arg(long)]

@@ -2,7 +2,8 @@
 //! library like any other program. The binary and the Python package each compile it as their module `cli`.
 
 mod bench;
-mod device;
+pub(crate) mod compare;
+pub(crate) mod device;
 mod doctor;
 mod errors;
 mod eval;
@@ -11,7 +12,7 @@ mod generate;
 mod import;
 mod info;
 mod output;
-mod prepare;
+pub(crate) mod prepare;
 mod progress;
 mod recipe;
 mod replies;
@@ -20,7 +21,7 @@ mod score;
 mod shape;
 mod subject;
 mod table;
-mod train;
+pub(crate) mod train;
 mod tune;
 mod unknown;
 
@@ -57,6 +58,7 @@ struct Cli {
 enum Command {
     Prepare(prepare::Args),
     Train(Box<train::Args>),
+    Compare(compare::Args),
     Eval(eval::Args),
     Score(score::Args),
     Rescore(rescore::Args),
@@ -74,6 +76,7 @@ impl Command {
         let result = match self {
             Command::Prepare(args) => prepare::run(args, output),
             Command::Train(args) => return train::run(*args, output),
+            Command::Compare(args) => compare::run(args, output),
             Command::Eval(args) => eval::run(args, output),
             Command::Score(args) => score::run(args, output),
             Command::Rescore(args) => rescore::run(args, output),

@@ -1,19 +1,17 @@
 //! `gcnn prepare`: turns text into a vocabulary and token shards.
 
 mod format;
-mod vocabulary;
 
 use std::path::PathBuf;
 
 use gcnn::Result;
-use gcnn::data::{self, Dataset, PrepareOptions, Split, SplitName};
+use gcnn::data::{self, Dataset, PrepareOptions, Split, SplitName, TextOptions};
 use serde_json::{Map, Value, json};
 
 use crate::cli::output::{Output, grouped};
 use crate::cli::progress::Progress;
 use crate::cli::unknown::{warn_if_many, warn_with_advice};
-pub(super) use format::FormatArgs;
-pub(super) use vocabulary::{VocabularyArgs, parse_tokenizer};
+pub(crate) use format::FormatArgs;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -41,20 +39,42 @@ pub(super) struct Args {
     #[arg(long, value_name = "DATA")]
     out: PathBuf,
     #[command(flatten)]
+    settings: Settings,
+}
+
+/// All flags but those that name files. Python's keyword arguments are these too.
+#[derive(clap::Args)]
+pub(crate) struct Settings {
+    /// The threads that tokenise [default: OMP_NUM_THREADS, or one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    #[command(flatten)]
     format: FormatArgs,
     #[command(flatten)]
-    words: VocabularyArgs,
+    text: TextOptions,
+}
+
+impl Settings {
+    pub fn options(
+        mut self,
+        train: &[PathBuf],
+        valid: Option<PathBuf>,
+        test: Option<PathBuf>,
+    ) -> Result<PrepareOptions> {
+        self.text.format = self.format.format()?;
+        let mut files = match train {
+            [folder] if folder.is_dir() => PrepareOptions::for_path(folder)?,
+            files => PrepareOptions::new(files),
+        };
+        files.valid = valid.or(files.valid);
+        files.test = test.or(files.test);
+        files.threads = self.threads;
+        self.text.apply(files)
+    }
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let format = args.format.format()?;
-    let mut files = match &args.train[..] {
-        [folder] if folder.is_dir() => PrepareOptions::for_path(folder)?,
-        files => PrepareOptions::new(files),
-    };
-    files.valid = args.valid.or(files.valid);
-    files.test = args.test.or(files.test);
-    let options = args.words.options(format).apply(files)?;
+    let options = args.settings.options(&args.train, args.valid, args.test)?;
     let dataset = Dataset::prepare(&options, &args.out, show_reading())?;
     warn_of_unknown_words(&dataset, &options);
 

@@ -1,107 +1,69 @@
 //! The flags that describe a model: a preset, and changes to it.
 
-use std::fmt;
-use std::str::FromStr;
-
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use gcnn::{Config, Gate, Layers, Preset, ShapeChanges};
+use gcnn::{Config, Layers, ShapeChanges};
 
 use crate::cli::output::{grouped, note};
 
 #[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Shape")]
-pub(super) struct ShapeArgs {
-    /// The shape to start from; the flags below change it
-    #[arg(long, value_name = "NAME", value_parser = preset_parser(), ignore_case = true)]
-    pub preset: Option<&'static Preset>,
-    /// The width of the word embedding
-    #[arg(long, value_name = "N")]
-    embed: Option<usize>,
-    /// Convolutions as (width, taps[, back]), in fairseq's notation, and projected blocks as P(width, taps[, inner]):
-    /// '[(850,6)]*3+[(850,1)]'
-    #[arg(long, value_name = "LIST")]
-    layers: Option<Layers>,
-    /// LSTM layers in place of convolutions
+pub(crate) struct ShapeArgs {
+    #[command(flatten)]
+    changes: ShapeChanges,
+    /// LSTM layers of these widths, in place of convolutions
     #[arg(long, value_name = "WIDTH,…", value_delimiter = ',', value_parser = width, conflicts_with = "layers")]
+    #[arg(help_heading = "Shape")]
     lstm: Option<Vec<usize>>,
-    /// Where the tails of the adaptive softmax start; none is a full softmax
-    #[arg(long, value_name = "A,B|none")]
-    cutoffs: Option<Cutoffs>,
-    /// The unit of each convolution [default: glu]
-    #[arg(long, value_enum)]
-    gate: Option<Gate>,
-    /// Leave out weight normalisation
-    #[arg(long)]
+    /// The same as --weight-norm=false
+    #[arg(long, conflicts_with = "weight_norm", help_heading = "Shape")]
     no_weight_norm: bool,
-    /// Use the embedding as the word vectors of a full softmax
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    tied: Option<bool>,
 }
 
 fn width(text: &str) -> Result<usize, std::num::ParseIntError> {
     text.trim().parse()
 }
 
-fn preset_parser() -> impl TypedValueParser<Value = &'static Preset> {
-    PossibleValuesParser::new(Preset::all().iter().map(|preset| preset.name)).try_map(|name| Preset::named(&name))
-}
-
 impl ShapeArgs {
     pub fn changes(&self) -> ShapeChanges {
-        let mut changes = ShapeChanges::default();
-        changes.preset = self.preset;
-        changes.embed = self.embed;
-        changes.layers = self.layers.clone().or(self.lstm.clone().map(Layers::Lstm));
-        changes.cutoffs = self.cutoffs.clone().map(|cutoffs| cutoffs.0);
-        changes.gate = self.gate;
-        changes.weight_norm = self.no_weight_norm.then_some(false);
-        changes.tied = self.tied;
+        let mut changes = self.changes.clone();
+        changes.layers = changes.layers.or(self.lstm.clone().map(Layers::Lstm));
+        changes.weight_norm = changes.weight_norm.or(self.no_weight_norm.then_some(false));
         changes
     }
 
     /// Says so if `config`, which these flags have made of a preset, has lost some of the preset's cutoffs.
     pub fn note_fitted_cutoffs(&self, config: &Config, vocab_size: usize) {
-        let changes = self.changes();
-        let wanted = changes.base().config().cutoffs;
-        if !changes.is_empty() && self.cutoffs.is_none() && config.cutoffs != wanted {
+        let Some(preset) = self.changes.preset.filter(|_| self.changes.cutoffs.is_none()) else { return };
+        if config.cutoffs != preset.config().cutoffs {
             note(format_args!(
                 "note: the cutoffs of {} ({}) are fitted to this shape and a vocabulary of {} words: {}",
-                changes.base().name,
-                Cutoffs(wanted),
+                preset.name,
+                cutoffs(&preset.config()),
                 grouped(vocab_size),
-                Cutoffs(config.cutoffs.clone()),
+                cutoffs(config),
             ));
         }
     }
 }
 
-#[derive(Clone, Debug)]
-pub(super) struct Cutoffs(pub Vec<usize>);
-
-impl FromStr for Cutoffs {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Cutoffs, &'static str> {
-        if text.eq_ignore_ascii_case("none") {
-            return Ok(Cutoffs(Vec::new()));
-        }
-        let cutoffs: Result<_, _> = text.split(',').map(|cutoff| cutoff.trim().parse()).collect();
-        cutoffs.map(Cutoffs).map_err(|_| "cutoffs are whole numbers with commas between them, or none")
+pub(super) fn cutoffs(config: &Config) -> String {
+    match &config.cutoffs[..] {
+        [] => "none".to_owned(),
+        cutoffs => cutoffs.iter().map(usize::to_string).collect::<Vec<_>>().join(","),
     }
 }
 
-impl fmt::Display for Cutoffs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0[..] {
-            [] => f.write_str("none, a full softmax"),
-            cutoffs => f.write_str(&cutoffs.iter().map(usize::to_string).collect::<Vec<_>>().join(",")),
-        }
-    }
+/// A shape on one line.
+pub(super) fn describe(config: &Config) -> String {
+    let Config { embed, layers, gate, .. } = config;
+    let tied = if config.tied { " (tied)" } else { "" };
+    let gate = if let Layers::Lstm(_) = layers { String::new() } else { format!(", gate {gate:?}").to_lowercase() };
+    let norm = if config.weight_norm { "" } else { ", no weight norm" };
+    format!("embedding {embed}{tied}, layers {layers}, cutoffs {}{gate}{norm}", cutoffs(config))
 }
 
 #[cfg(test)]
 mod tests {
     use clap::Parser;
+    use gcnn::Gate;
 
     use super::*;
 

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gcnn::{Config, Description, Error, Layers, Network, Preset, Result, ShapeChanges};
+use gcnn::{Config, Description, Error, Network, Preset, Result, ShapeChanges};
 
-use crate::cli::shape::{Cutoffs, ShapeArgs};
+use crate::cli::shape::{ShapeArgs, describe};
 
 #[derive(clap::Args)]
 pub(super) struct SubjectArgs {
@@ -65,16 +65,4 @@ impl Subject {
     pub fn network(&self) -> Result<Network> {
         self.config.network(self.vocab_size)
     }
-}
-
-fn describe(config: &Config) -> String {
-    let Config { embed, layers, cutoffs, gate, weight_norm, tied, .. } = config;
-    let details = [
-        (!matches!(layers, Layers::Lstm(_))).then(|| format!("{gate:?}").to_lowercase()),
-        (!cutoffs.is_empty()).then(|| format!("cutoffs {}", Cutoffs(cutoffs.clone()))),
-        tied.then(|| "tied".into()),
-        (!weight_norm).then(|| "no weight norm".into()),
-    ];
-    let parts = [format!("embedding {embed}"), format!("layers {layers}")].into_iter();
-    parts.chain(details.into_iter().flatten()).collect::<Vec<_>>().join(", ")
 }

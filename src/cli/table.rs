@@ -53,6 +53,13 @@ pub(super) fn rounded(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
+/// To three significant digits, with k, M or B.
+pub(super) fn abbreviated(value: f64) -> String {
+    let units = [(1e9, "B"), (1e6, "M"), (1e3, "k")];
+    let unit = units.into_iter().find(|(size, _)| value >= 0.9995 * size);
+    unit.map_or(format!("{value:.0}"), |(size, letter)| format!("{}{letter}", rounded(value / size)))
+}
+
 pub(super) fn duration(seconds: f64) -> String {
     let (scale, unit) = match seconds {
         1.0.. => (1.0, "s"),

@@ -5,23 +5,27 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gcnn::data::SplitName;
-use gcnn::train::{Ending, Event, Job, Outcome, Ready, StepMetrics, Summary};
-use gcnn::{Config, Model, Result, Sampling};
-use indicatif::HumanDuration;
-use serde_json::json;
+use gcnn::data::{SplitName, TextOptions};
+use gcnn::train::{Ending, Event, Job, Outcome, Plan, RecipeChanges, StepMetrics, Summary};
+use gcnn::{Model, Result, Sampling};
+use serde_json::{Value, json};
 
 use crate::cli::device::{DeviceArgs, announce};
 use crate::cli::output::{Output, grouped, note};
-use crate::cli::prepare::{FormatArgs, VocabularyArgs, show_reading, warn_of_unknown_words};
-use crate::cli::progress::Progress;
-use crate::cli::recipe::{RecipeArgs, describe};
-use crate::cli::shape::{Cutoffs, ShapeArgs};
+use crate::cli::prepare::{FormatArgs, show_reading, warn_of_unknown_words};
+use crate::cli::progress::{Progress, shown_time};
+use crate::cli::shape::ShapeArgs;
+use crate::cli::table::abbreviated;
+use crate::cli::{recipe, shape};
 
 const EXAMPLES: &str = "\
+A run starts from one base: --resume, --init, --like, --preset, or else what suits the text. Each other flag changes
+only what it names.
+
 Examples:
   gcnn train                                          the built-in corpus
   gcnn train book.txt                                 one text, with a size to suit it
+  gcnn train --like runs/1 --gate gtu                 the same run with another gate
   gcnn train news.txt --time 10m                      the best model that ten minutes allow
   gcnn train ptb --preset small --out runs/ptb        a folder with train.txt and valid.txt
   gcnn train data/wiki --preset gcnn-14 --out runs/wiki --resume
@@ -30,20 +34,33 @@ Examples:
 
 /// Train a model
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, mut_arg("resume", |resume| resume.requires("out")))]
 pub(super) struct Args {
     /// A prepared folder, a folder of splits such as train.txt and valid.txt, or one text file [default: the built-in corpus]
     data: Option<PathBuf>,
     /// The folder for the model, its checkpoint and its metrics [default: the next free runs/N]
     #[arg(long, value_name = "RUN")]
     out: Option<PathBuf>,
+    /// Print what would be trained, and stop
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+/// All flags but the data and the folder. Python's keyword arguments are these too.
+#[derive(clap::Args)]
+pub(crate) struct Settings {
     /// Fine-tune this model, with its shape, vocabulary, mode and recipe
-    #[arg(long, value_name = "MODEL", conflicts_with_all = ["ShapeArgs", "VocabularyArgs"])]
+    #[arg(long, value_name = "MODEL")]
     init: Option<PathBuf>,
+    /// Take this run's shape, recipe and way of reading text, and its data unless DATA is given
+    #[arg(long, value_name = "RUN")]
+    like: Option<PathBuf>,
     /// Go on with the run in --out, if there is one; omitted flags are taken from it
-    #[arg(long, requires = "out")]
+    #[arg(long)]
     resume: bool,
-    /// Fit the run to this much time, such as 90s, 10m or 1h30m; without a shape, its size too
+    /// Fit the run to this much time, such as 90s, 10m or 1h30m; without another base, its size too
     #[arg(long, value_name = "TIME", value_parser = duration)]
     time: Option<Duration>,
     /// Train on the first N GPUs of this machine
@@ -52,22 +69,33 @@ pub(super) struct Args {
     #[command(flatten)]
     shape: ShapeArgs,
     #[command(flatten)]
-    recipe: RecipeArgs,
+    recipe: RecipeChanges,
     #[command(flatten)]
     format: FormatArgs,
     #[command(flatten)]
-    words: VocabularyArgs,
+    text: TextOptions,
     #[command(flatten)]
     device: DeviceArgs,
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<u8> {
-    let job = args.job()?;
+    let mut job = args.settings.job(args.data, args.out)?;
+    job.catch_signals = true;
+    job.give_up = Some(give_up);
+    if args.dry_run {
+        let plan = job.plan(show_reading())?;
+        return output.result(&plan_as_json(&plan)?, describe(&plan)?).map(|()| super::SUCCESS);
+    }
     let ready = job.prepare(show_reading())?;
     let leads = ready.leads();
     let best_perplexity = ready.dataset().best_perplexity();
     if leads {
-        introduce(&ready, &args.shape)?;
+        warn(&ready, &args.settings.shape);
+        announce(&ready.device());
+        if ready.ranks() > 1 {
+            note(format_args!("ranks: {}, each with one GPU and a share of every batch", ready.ranks()));
+        }
+        note(format_args!("{}\nrun: {}", describe(&ready)?, ready.folder().display()));
     }
     let mut display = Display { best_perplexity, bar: None, smoothed: None };
     let outcome = ready.train(move |event| {
@@ -89,21 +117,21 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<u8> {
     Ok(super::SUCCESS)
 }
 
-impl Args {
-    fn job(&self) -> Result<Job> {
+impl Settings {
+    pub fn job(&self, data: Option<PathBuf>, out: Option<PathBuf>) -> Result<Job> {
         let mut job = Job::default();
-        job.data = self.data.clone();
-        job.out = self.out.clone();
+        job.data = data;
+        job.out = out;
         job.init = self.init.clone();
+        job.like = self.like.clone();
         job.resume = self.resume;
         job.time = self.time;
         job.gpus = self.gpus.map(usize::from);
         job.shape = self.shape.changes();
-        job.recipe = self.recipe.changes();
-        job.text = self.words.options(self.format.format()?);
+        job.recipe = self.recipe;
+        job.text = self.text.clone();
+        job.text.format = self.format.format()?;
         job.options = self.device.options();
-        job.catch_signals = true;
-        job.give_up = Some(give_up);
         Ok(job)
     }
 }
@@ -118,37 +146,54 @@ fn give_up(reason: &str) -> ! {
     signal_hook::low_level::exit(1)
 }
 
-fn introduce(ready: &Ready, shape: &ShapeArgs) -> Result<()> {
-    let dataset = ready.dataset();
-    let train = dataset.train();
-    let model = ready.description();
-    if let Some(reading) = ready.reading() {
-        warn_of_unknown_words(dataset, reading);
+fn warn(plan: &Plan, shape: &ShapeArgs) {
+    let train = plan.dataset().train();
+    if let Some(reading) = plan.reading() {
+        warn_of_unknown_words(plan.dataset(), reading);
     }
     // Even a few matter when fine-tuning: the new text's own words are often what it is for, and cannot be learnt.
-    if ready.fine_tunes() {
+    if plan.fine_tunes() {
         let words = grouped(train.tokens() - train.lines());
         note(format_args!("unknown to the model: {} of the {words} words to train on", grouped(train.oov())));
     }
-    if !ready.resumes() {
-        shape.note_fitted_cutoffs(&model.config, model.vocabulary.len());
+    if plan.rereads() {
+        note("warning: the version that began this run read its text a little differently, so the epoch starts again");
     }
-    announce(&ready.device());
-    if ready.ranks() > 1 {
-        note(format_args!("ranks: {}, each with one GPU and a share of every batch", ready.ranks()));
+    if !plan.resumes() {
+        shape.note_fitted_cutoffs(&plan.description().config, plan.description().vocabulary.len());
     }
+}
 
-    let tokens = grouped(train.tokens());
+fn describe(plan: &Plan) -> Result<String> {
+    let (dataset, model) = (plan.dataset(), plan.description());
+    let tokens = grouped(dataset.train().tokens());
     let valid = dataset.split(SplitName::Valid).map_or("none".into(), |split| grouped(split.tokens()).to_string());
     let words = grouped(model.vocabulary.len());
-    note(format_args!("data: {tokens} tokens to train on, {valid} to validate on, a vocabulary of {words}"));
-    let parameters = grouped(model.network()?.parameter_count());
-    let Config { embed, layers, cutoffs, tied, .. } = &model.config;
-    let tied = if *tied { " (tied)" } else { "" };
-    let cutoffs = Cutoffs(cutoffs.clone());
-    note(format_args!("model: {parameters} parameters, embedding {embed}{tied}, layers {layers}, cutoffs {cutoffs}"));
-    note(format_args!("{}\nrun: {}", describe(ready.recipe()), ready.folder().display()));
-    Ok(())
+    let tokenizer = plan.reading().map(|_| format!(" ({})", model.vocabulary.tokenizer())).unwrap_or_default();
+    let lines = [
+        format!("data: {tokens} tokens to train on, {valid} to validate on, a vocabulary of {words}{tokenizer}"),
+        format!(
+            "model: {} parameters, {}",
+            grouped(model.network()?.parameter_count()),
+            shape::describe(&model.config)
+        ),
+        format!("arithmetic: {} multiply-adds a token", grouped(plan.multiply_adds()?)),
+        recipe::describe(plan.recipe()),
+    ];
+    Ok(lines.join("\n"))
+}
+
+pub(crate) fn plan_as_json(plan: &Plan) -> Result<Value> {
+    let (dataset, model) = (plan.dataset(), plan.description());
+    Ok(json!({
+        "parameters": model.network()?.parameter_count(),
+        "multiply_adds": plan.multiply_adds()?,
+        "vocab_size": model.vocabulary.len(),
+        "tokenizer": model.vocabulary.tokenizer().unit,
+        "train_tokens": dataset.train().tokens(),
+        "valid_tokens": dataset.split(SplitName::Valid).map(|split| split.tokens()),
+        "settings": plan.settings()?,
+    }))
 }
 
 /// Shows a job's events on stderr.
@@ -170,8 +215,7 @@ impl Display {
             }
             Event::Stepped(step) if step.loss.is_finite() => self.show_step(step),
             Event::Estimated { seconds, .. } => {
-                let time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX).clamp(A_SECOND, A_CENTURY);
-                self.note(format!("time: about {} more, unless it stops early", HumanDuration(time)));
+                self.note(format!("time: about {} more, unless it stops early", shown_time(seconds)));
             }
             Event::Validated(validation) => self.note(format!(
                 "epoch {}, step {}: validation perplexity {:.2}{}",
@@ -196,11 +240,10 @@ impl Display {
         *loss += SMOOTHING * (step.loss - *loss);
         *tokens_per_second += SMOOTHING * (step.tokens_per_second - *tokens_per_second);
         *tflops += SMOOTHING * (step.tflops - *tflops);
-        let speed = grouped(*tokens_per_second as u64);
-        let digits = if *tflops < 10.0 { 3 } else { 0 };
-        let lr = step.lr;
+        let speed = abbreviated(*tokens_per_second);
+        let digits = if *tflops < 10.0 { 2 } else { 0 };
         if let Some(bar) = &mut self.bar {
-            bar.set(step.step, format_args!("loss {loss:.3}, {speed} tokens/s, {tflops:.digits$} TFLOP/s, lr {lr:.3}"));
+            bar.set(step.step, format_args!("loss {loss:.3}, {speed} tokens/s, {tflops:.digits$} TFLOP/s"));
         }
     }
 
@@ -211,10 +254,6 @@ impl Display {
         }
     }
 }
-
-/// An estimate is shown within these. A longer one would overflow when it is rounded.
-const A_SECOND: Duration = Duration::from_secs(1);
-const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 fn best_possible(perplexity: Option<f64>) -> String {
     perplexity.map(|best| format!(" (best possible {best:.2})")).unwrap_or_default()

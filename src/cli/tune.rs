@@ -8,7 +8,7 @@ use gcnn::bench::{Size, Task, Tuning};
 use serde_json::json;
 
 use crate::cli::bench::{positive, setting, with_setting};
-use crate::cli::device::{HardwareArgs, announce};
+use crate::cli::device::announce;
 use crate::cli::output::{Output, grouped};
 use crate::cli::progress::Progress;
 use crate::cli::subject::SubjectArgs;
@@ -40,7 +40,7 @@ pub(super) struct Args {
     #[command(flatten)]
     subject: SubjectArgs,
     #[command(flatten)]
-    device: HardwareArgs,
+    device: gcnn::Options,
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
@@ -49,7 +49,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     sizes.iter().try_for_each(|size| size.check())?;
     let subject = args.subject.resolve()?;
     Tuning::check_destination(&args.out)?;
-    let mut tuner = Tuner::new(subject.network()?, &args.device.options())?;
+    let mut tuner = Tuner::new(subject.network()?, &args.device.clone())?;
     let info = tuner.engine.device().clone();
     announce(&info);
 

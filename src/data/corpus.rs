@@ -3,13 +3,16 @@
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::block::{BLOCK_BYTES, Block, append};
 use super::held_out::HeldOut;
 use crate::error::{Error, Result};
-use crate::text::{LineReader, SAMPLE_BYTES, STDIN, Subwords, TextFormat, TextReader, has_words};
+use crate::text::{LineReader, SAMPLE_BYTES, STDIN, Subwords, TextFormat, TextReader, composed, has_words};
 
 /// The text that is handed out at once, and so what bounds memory.
 const ROUND_BYTES: usize = 64 * BLOCK_BYTES;
+const OPENING_WORDS: usize = 4096;
 
 /// How the files of a corpus are read.
 #[derive(Clone, Default)]
@@ -17,14 +20,11 @@ pub(super) struct Reading {
     pub format: TextFormat,
     /// The tokenizer that made any file of ids.
     pub subwords: Option<Subwords>,
-    /// Whether text is taken as it stands; see [`Tokenizer`](crate::text::Tokenizer).
-    pub is_verbatim: bool,
 }
 
 impl Reading {
     fn open(&self, path: &Path) -> Result<TextReader> {
-        let format = if self.is_verbatim { &TextFormat::Plain } else { &self.format };
-        Ok(TextReader::open(path, format, self.subwords.as_ref())?.with_whole_lines(self.is_verbatim))
+        TextReader::open(path, &self.format, self.subwords.as_ref())
     }
 
     /// Refuses a file that is missing or empty, or with `to_the_end` has any bad line. Returns its size.
@@ -61,6 +61,8 @@ pub(super) struct Corpus {
     /// What has been read and not yet handed out.
     blocks: VecDeque<Block>,
     held_out: Option<HeldOut>,
+    /// A hash of the first words, once they have been handed out.
+    pub opening: Option<u64>,
 }
 
 impl Corpus {
@@ -98,6 +100,10 @@ impl Corpus {
             taken += block.text.len();
             round.push(block);
         }
+        self.opening = self.opening.or_else(|| {
+            let words = round.first()?.text.split_whitespace().take(OPENING_WORDS);
+            Some(words.fold(0, |hash, word| xxh3_64_with_seed(composed(word).as_bytes(), hash)))
+        });
         Ok(round)
     }
 
@@ -143,7 +149,7 @@ impl Corpus {
                 continue;
             };
             let goes_on = reader.next_pieces(|piece| {
-                let piece = if self.reading.is_verbatim { piece } else { piece.without_markers() };
+                let piece = piece.without_markers();
                 self.reader_had_words = self.reader_had_words || has_words(piece.text);
                 let is_held_out = self.held_out.as_mut().is_some_and(|held_out| held_out.takes(piece));
                 if !is_held_out {
@@ -169,9 +175,7 @@ impl Corpus {
             self.opened += 1;
         } else {
             self.has_ended = true;
-            if !self.reading.is_verbatim
-                && let Some(held_out) = &mut self.held_out
-            {
+            if let Some(held_out) = &mut self.held_out {
                 held_out.take_end(&mut self.blocks);
             }
         }

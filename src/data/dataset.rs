@@ -7,7 +7,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
+use super::batch::Batch;
 use super::shard::{SourceText, Split};
 use crate::error::{Error, Result};
 use crate::stored::read_json;
@@ -15,7 +17,7 @@ use crate::text::Vocabulary;
 
 /// This file lists a prepared folder's shards. It is written last, so a folder that has it is complete.
 pub(super) const MANIFEST: &str = "dataset.json";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// A split of up to this size is checked whole when it is opened, so that damage shows before any work.
 const MOST_TOKENS_VERIFIED_AT_OPEN: u64 = 1 << 24;
 
@@ -60,6 +62,18 @@ struct Manifest {
     /// What each split's ids do not show of its text. Version 1 does not record it.
     #[serde(default)]
     texts: BTreeMap<SplitName, SourceText>,
+    /// It covers `texts`, whose numbers enter results. Versions 1 and 2 have none.
+    checksum: Option<String>,
+}
+
+impl Manifest {
+    fn expected_checksum(&self) -> String {
+        format!("{:016x}", xxh3_64(serde_json::json!(self.texts).to_string().as_bytes()))
+    }
+
+    fn is_whole(&self) -> bool {
+        self.checksum.as_ref().map_or(self.version < 3, |checksum| *checksum == self.expected_checksum())
+    }
 }
 
 /// A vocabulary, and text encoded with it.
@@ -97,6 +111,9 @@ impl Dataset {
         let manifest: Manifest = read_json(&folder.join(MANIFEST), VERSION)?;
         if !manifest.splits.contains_key(&SplitName::Train) {
             return Err(Error::file(&folder.join(MANIFEST), "is damaged: it lists no training split"));
+        }
+        if !manifest.is_whole() {
+            return Err(Error::file(&folder.join(MANIFEST), "is damaged or was edited: its checksum does not match"));
         }
         let vocabulary = Arc::new(Vocabulary::load(folder)?);
         let mut splits = BTreeMap::new();
@@ -144,10 +161,34 @@ impl Dataset {
         path.as_ref().join(MANIFEST).exists()
     }
 
+    /// Whether this is the text that the vocabulary was counted in: its training and validation splits hold every word
+    /// as often as it was counted, and hardly more than was held out then.
+    pub(crate) fn is_what_was_counted(&self) -> Result<bool> {
+        let mut found = vec![0u64; self.vocabulary.len()];
+        for split in [SplitName::Train, SplitName::Valid].into_iter().filter_map(|name| self.split(name)) {
+            split.ids(0..split.tokens())?.iter().for_each(|&id| found[id as usize] += 1);
+        }
+        let words = Vocabulary::UNK as usize + 1..;
+        let (found, counted) = (&found[words.clone()], &self.vocabulary.counts()[words]);
+        let has_all = found.iter().zip(counted).all(|(found, counted)| found >= counted);
+        Ok(has_all && 8 * found.iter().sum::<u64>() <= 9 * counted.iter().sum::<u64>())
+    }
+
+    /// The start of the training text, to count arithmetic on.
+    pub(crate) fn sample(&self) -> Result<Batch> {
+        const SAMPLE_TOKENS: u64 = 1 << 20;
+        let ids = self.train().ids(0..self.train().tokens().min(SAMPLE_TOKENS))?;
+        let mut batch = Batch::new();
+        batch.push(ids, ids)?;
+        Ok(batch)
+    }
+
     pub(super) fn write_manifest(&self, out: &mut dyn Write) -> io::Result<()> {
         let splits = self.splits().map(|(name, split)| (name, fingerprint(split))).collect();
         let texts = self.splits().filter_map(|(name, split)| Some((name, split.source()?))).collect();
-        serde_json::to_writer_pretty(&mut *out, &Manifest { version: VERSION, splits, texts })?;
+        let mut manifest = Manifest { version: VERSION, splits, texts, checksum: None };
+        manifest.checksum = Some(manifest.expected_checksum());
+        serde_json::to_writer_pretty(&mut *out, &manifest)?;
         writeln!(out)
     }
 }

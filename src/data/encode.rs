@@ -81,7 +81,7 @@ fn encode_blocks(
 ) -> Result<(SourceText, u64)> {
     let tokenize = |_: &(), block: &Block| {
         let mut ids = Vec::with_capacity(block.text.len() / BYTES_PER_TOKEN);
-        let mut source = SourceText { size: TextSize::of(&block.text), spelling_logprob: 0.0 };
+        let mut source = SourceText { size: TextSize::of(&block.text), ..SourceText::default() };
         let mut oov = 0;
         vocabulary.encode_text(&block.text, block.starts_line, &mut ids, |_, word| {
             source.spelling_logprob += f64::from(vocabulary.spelling_logprob(word));
@@ -97,7 +97,7 @@ fn encode_blocks(
         total_oov += oov;
         append(&ids)
     })?;
-    Ok((total, total_oov))
+    Ok((SourceText { opening: text.opening, ..total }, total_oov))
 }
 
 fn count_words_and_encode(
@@ -112,9 +112,7 @@ fn count_words_and_encode(
         let mut ids = Vec::with_capacity(block.text.len() / BYTES_PER_TOKEN);
         let mut new_words = WordTable::with_capacity(0);
         // Words are composed only when they are not found, which is rare. Characters have to be before they are cut.
-        let composes = !tokenizer.is_verbatim;
-        let text =
-            if composes && tokenizer.unit == Unit::Chars { composed(&block.text) } else { block.text[..].into() };
+        let text = if tokenizer.unit == Unit::Chars { composed(&block.text) } else { block.text[..].into() };
         tokenizer.split(&text, block.starts_line, |tokens| {
             seen.look_up(tokens, |token, id| {
                 ids.push(match id {
@@ -122,8 +120,7 @@ fn count_words_and_encode(
                     Some(Vocabulary::EOS) => Vocabulary::PAD,
                     Some(id) => id,
                     None if token == LINE_END => Vocabulary::EOS,
-                    None if composes => NEW_WORD | new_words.intern(&composed(token)),
-                    None => NEW_WORD | new_words.intern(token),
+                    None => NEW_WORD | new_words.intern(&composed(token)),
                 });
             });
         });
@@ -152,7 +149,8 @@ fn count_words_and_encode(
     let is_left_out = |&id: &usize| id != unk && counts[id] > 0 && new_ids[id] == Vocabulary::UNK;
     let spell = |id: usize| counts[id] as f64 * f64::from(vocabulary.spelling_logprob(seen.word(id as u32)));
     let spellings = threads::map((0..seen.len()).filter(is_left_out), spell);
-    let source = SourceText { size, spelling_logprob: spellings.iter().fold(0.0, |sum, logprob| sum + logprob) };
+    let spelling_logprob = spellings.iter().fold(0.0, |sum, logprob| sum + logprob);
+    let source = SourceText { size, spelling_logprob, opening: text.opening };
     // A literal `<unk>` in the text is not out of vocabulary.
     let oov = vocabulary.counts()[unk] - counts[unk];
     let split = shard.finish(&vocabulary, Some(&new_ids), oov, source)?;

@@ -25,6 +25,6 @@ pub use shard::Split;
 pub(crate) use split_files::split_files;
 pub use text_options::{TextOptions, TokenizerChoice};
 
-pub(crate) use crate::stored::{parse_json, read_json};
+pub(crate) use crate::stored::read_json;
 pub(crate) use crate::text::LineReader;
 pub use crate::text::{TextFormat, Tokenizer, Unit, Vocabulary};

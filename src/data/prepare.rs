@@ -92,17 +92,6 @@ impl PrepareOptions {
         PrepareOptions { vocabulary: Some(vocabulary), tokenizer_file: None, max_vocab: None, min_count: 0, ..self }
     }
 
-    /// The same options, for a run that began in format version 1 and has to find its tokens again. Such a run took
-    /// text as it stood, and a file of prose as words.
-    pub(crate) fn for_version_1(mut self) -> PrepareOptions {
-        self.tokenizer.is_verbatim = true;
-        if self.tokenizer.unit == Unit::Bpe {
-            self.tokenizer.unit = Unit::Words;
-        }
-        self.vocabulary = self.vocabulary.map(|vocabulary| Arc::new(Arc::unwrap_or_clone(vocabulary).verbatim()));
-        self
-    }
-
     /// Refuses what can be refused without reading the training text.
     fn open(&self) -> Result<Texts> {
         ensure!(!self.train.is_empty(), "there is no training file");
@@ -129,10 +118,11 @@ impl PrepareOptions {
         );
         let files = || self.train.iter().chain(&self.valid).chain(&self.test);
         ensure!(files().filter(|&path| path == Path::new(STDIN)).count() <= 1, "stdin (-) can be read only once");
-        let reading = match &self.vocabulary {
-            Some(given) => self.reading(given.tokenizer_file().cloned(), given.tokenizer()),
-            None => self.reading(self.tokenizer_file.as_deref().map(Subwords::open).transpose()?, self.tokenizer),
+        let subwords = match &self.vocabulary {
+            Some(given) => given.tokenizer_file().cloned(),
+            None => self.tokenizer_file.as_deref().map(Subwords::open).transpose()?,
         };
+        let reading = Reading { format: self.format.clone(), subwords };
         // A bad line in the small files must not wait until all of the training text has been read.
         let sizes = files().enumerate().map(|(index, path)| reading.check_ahead(path, index >= self.train.len()));
         let total_bytes = sizes.collect::<Result<Vec<_>>>()?.into_iter().sum();
@@ -145,10 +135,6 @@ impl PrepareOptions {
             subwords: reading.subwords,
             total_bytes,
         })
-    }
-
-    fn reading(&self, subwords: Option<Subwords>, tokenizer: Tokenizer) -> Reading {
-        Reading { format: self.format.clone(), subwords, is_verbatim: tokenizer.is_verbatim }
     }
 }
 

@@ -95,9 +95,15 @@ pub(crate) struct SourceText {
     pub size: TextSize,
     /// The natural-log probability of the spellings of all of its unknown words.
     pub spelling_logprob: f64,
+    /// A hash of its first words. With the size, it recognises a text under any tokenizer. Older folders lack it.
+    pub opening: Option<u64>,
 }
 
 impl SourceText {
+    pub fn is_same_text(self, other: SourceText) -> bool {
+        self.size == other.size && self.opening.zip(other.opening).is_none_or(|(own, other)| own == other)
+    }
+
     /// The natural-log probability of the text, if its `tokens` have this mean `loss`.
     pub fn logprob(self, loss: f64, tokens: u64) -> f64 {
         self.spelling_logprob - loss * tokens as f64

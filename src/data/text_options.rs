@@ -1,31 +1,42 @@
 //! What a user says about reading text and choosing its vocabulary, over the defaults that suit the files.
 
 use std::path::{self, Path, PathBuf};
+use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::prepare::PrepareOptions;
 use crate::error::{Error, Result};
+#[cfg(feature = "cli")]
+use crate::settings::flags::count;
 use crate::stored::{lossy_optional_path, lossy_path};
 use crate::text::{TextFormat, Tokenizer, Unit, Vocabulary};
 
 /// Changes to the [`PrepareOptions`] that suit some files. The default changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[cfg_attr(feature = "cli", command(next_help_heading = "Vocabulary", about = None, long_about = None))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TextOptions {
     /// What each line holds.
+    #[cfg_attr(feature = "cli", arg(skip))]
     pub format: TextFormat,
-    /// What counts as one token.
+    /// What counts as one token: whitespace, words, chars, bpe, or a tokenizer.json or SentencePiece model.
+    #[cfg_attr(feature = "cli", arg(long, value_name = "UNIT|FILE"))]
     pub tokenizer: Option<TokenizerChoice>,
-    /// Whether text is put into lower case.
+    /// Puts the text into lower case.
+    #[cfg_attr(feature = "cli", arg(long))]
     pub lowercase: bool,
-    /// The most entries in the vocabulary, its four markers included.
+    /// Keeps this many of the most frequent entries, or learns that many subwords; the four markers are included.
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_parser = count::<usize>))]
     pub max_vocab: Option<usize>,
-    /// How often a word must occur to enter the vocabulary.
+    /// Makes a vocabulary of the words that occur at least this often.
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_parser = count::<u64>))]
     pub min_count: Option<u64>,
-    /// A model, a prepared folder, a fairseq dictionary or a list of words, whose ids are kept.
+    /// Keeps the ids of a model, a prepared folder, a fairseq dictionary or a list of words.
+    #[cfg_attr(feature = "cli", arg(long, value_name = "FROM", conflicts_with_all = ["max_vocab", "min_count"]))]
     #[serde(serialize_with = "lossy_optional_path")]
     pub vocab: Option<PathBuf>,
 }
@@ -39,6 +50,21 @@ pub enum TokenizerChoice {
     Unit(Unit),
     /// By a `tokenizer.json` or a SentencePiece model.
     File(#[serde(serialize_with = "lossy_path")] PathBuf),
+}
+
+impl FromStr for TokenizerChoice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<TokenizerChoice> {
+        let units = [Unit::Whitespace, Unit::Words, Unit::Chars, Unit::Bpe];
+        if let Some(unit) = units.into_iter().find(|unit| unit.to_string().eq_ignore_ascii_case(text)) {
+            return Ok(TokenizerChoice::Unit(unit));
+        }
+        let neither = "it is none of whitespace, words, chars and bpe, and no file has that name";
+        let file = Path::new(text);
+        file.metadata().map_err(|cause| Error::io(file)(std::io::Error::new(cause.kind(), neither)))?;
+        Ok(TokenizerChoice::File(file.to_owned()))
+    }
 }
 
 impl TextOptions {
@@ -108,15 +134,25 @@ impl TextOptions {
         fields.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
     }
 
+    /// Returns these options without those that only repeat what `tokenizer` does.
+    pub(crate) fn beyond(&self, tokenizer: Tokenizer) -> TextOptions {
+        let is_other = |choice: &TokenizerChoice| *choice != TokenizerChoice::Unit(tokenizer.unit);
+        let lowercase = self.lowercase && !tokenizer.lowercase;
+        TextOptions { tokenizer: self.tokenizer.clone().filter(is_other), lowercase, ..self.clone() }
+    }
+
     /// Returns these options, with those of `earlier` where they set nothing.
     pub(crate) fn or(self, earlier: TextOptions) -> TextOptions {
+        // A vocabulary that is kept and limits for a new one rule each other out.
+        let is_limited = self.max_vocab.is_some() || self.min_count.is_some();
+        let makes_its_own = self.vocab.is_none();
         TextOptions {
             format: if self.chooses_format() { self.format } else { earlier.format },
             tokenizer: self.tokenizer.or(earlier.tokenizer),
             lowercase: self.lowercase || earlier.lowercase,
-            max_vocab: self.max_vocab.or(earlier.max_vocab),
-            min_count: self.min_count.or(earlier.min_count),
-            vocab: self.vocab.or(earlier.vocab),
+            max_vocab: self.max_vocab.or(earlier.max_vocab.filter(|_| makes_its_own)),
+            min_count: self.min_count.or(earlier.min_count.filter(|_| makes_its_own)),
+            vocab: self.vocab.or(earlier.vocab.filter(|_| !is_limited)),
         }
     }
 

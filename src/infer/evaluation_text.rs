@@ -1,8 +1,9 @@
 //! Finds the text to evaluate at a path, and checks it before a model is loaded.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::data::{Dataset, SplitName, TextFormat, Vocabulary, split_files};
+use crate::data::{Dataset, PrepareOptions, SplitName, TextFormat, Vocabulary, split_files};
 use crate::error::{Error, Result};
 use crate::text::TextReader;
 
@@ -20,7 +21,8 @@ pub(super) enum Source {
 
 impl TextToEvaluate {
     /// Opens a text file, stdin for `-`, a folder of splits, or a prepared folder, for a model of this `vocabulary`. Of
-    /// a folder it takes `split`, or by default the validation split or else the test split.
+    /// a folder it takes `split`, or by default the validation split or else the test split. Of a file, the
+    /// validation split is the text that training holds out.
     pub fn open(
         path: impl AsRef<Path>,
         split: Option<SplitName>,
@@ -36,23 +38,30 @@ impl TextToEvaluate {
                     "it applies to text, and this data is prepared",
                 ));
             }
-            let dataset = Dataset::open(path)?;
-            let (name, found) = choose_split(path, split, |name| Ok(dataset.split(name)))?;
-            found.check_vocabulary(vocabulary)?;
-            let lines = Some(found.lines());
-            Ok(TextToEvaluate { source: Source::Prepared(dataset, name), split: Some(name), lines })
+            TextToEvaluate::of_dataset(path, Dataset::open(path)?, split, vocabulary)
         } else if path.is_dir() {
             let (name, file) = choose_split(path, split, |name| only_file(path, name))?;
             Ok(TextToEvaluate { split: Some(name), ..TextToEvaluate::of_file(&file, format, vocabulary)? })
         } else if split.is_some() {
-            Err(Error::inapplicable(
-                "evaluating",
-                "split",
-                format!("it needs a folder, and {} is not one", path.display()),
-            ))
+            // One file has the splits that training makes of it.
+            let files = PrepareOptions { format: format.clone(), ..PrepareOptions::for_path(path)? };
+            let dataset = Dataset::temporary(&files.with_vocabulary(Arc::new(vocabulary.clone())), |_| {})?;
+            TextToEvaluate::of_dataset(path, dataset, split, vocabulary)
         } else {
             TextToEvaluate::of_file(path, format, vocabulary)
         }
+    }
+
+    fn of_dataset(
+        path: &Path,
+        dataset: Dataset,
+        split: Option<SplitName>,
+        vocabulary: &Vocabulary,
+    ) -> Result<TextToEvaluate> {
+        let (name, found) = choose_split(path, split, |name| Ok(dataset.split(name)))?;
+        found.check_vocabulary(vocabulary)?;
+        let lines = Some(found.lines());
+        Ok(TextToEvaluate { source: Source::Prepared(dataset, name), split: Some(name), lines })
     }
 
     fn of_file(path: &Path, format: &TextFormat, vocabulary: &Vocabulary) -> Result<TextToEvaluate> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Layers, Preset, gcnn, lstm, output};
+use super::{Layers, gcnn, lstm, output};
 use crate::error::Result;
 use crate::tape::{Gate, Network, Tape};
 
@@ -35,11 +35,6 @@ pub struct Config {
 }
 
 impl Config {
-    /// The shape of one of [`Preset::all`], such as the paper's `gcnn-14`, or `small`, which trains on a CPU.
-    pub fn preset(name: &str) -> Result<Config> {
-        Ok(Preset::named(name)?.config())
-    }
-
     /// Drops the cutoffs that leave a tail without words, or without channels, and all of a tied model's.
     pub fn fit_cutoffs(&mut self, vocab_size: usize) {
         self.cutoffs.retain(|&cutoff| cutoff < vocab_size && !self.tied);

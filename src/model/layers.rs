@@ -13,7 +13,7 @@ use crate::tape::{MAX_TAPS, MAX_WIDTH};
 /// What lies between a model's embedding and its softmax.
 ///
 /// A GCNN's layers parse from fairseq's notation, a Python list of `(width, taps)` or `(width, taps, back)`. A
-/// projected block is `P(width, taps)` or `P(width, taps, inner)`.
+/// projected block is `P(width, taps)` or `P(width, taps, inner)`. An LSTM's layers are `LSTM[width, …]`.
 ///
 /// ```
 /// let layers: gcnn::Layers = "[(512, 5)] + 2 * [(128, 1, 0), (128, 5, 0), (512, 1, 3)]".parse()?;
@@ -34,6 +34,16 @@ pub enum Layers {
 impl Layers {
     pub(super) fn output_width(&self) -> usize {
         self.widths().last().copied().unwrap_or(0)
+    }
+
+    /// The same layers with every width multiplied by `factor`. Widths that were equal stay so.
+    pub(crate) fn scaled(&self, factor: f64) -> Layers {
+        let scale = |width: usize| ((width as f64 * factor).round() as usize).max(1);
+        let scale_layer = |layer: &Layer| Layer { width: scale(layer.width), inner: layer.inner.map(scale), ..*layer };
+        match self {
+            Layers::Gcnn(layers) => Layers::Gcnn(layers.iter().map(scale_layer).collect()),
+            Layers::Lstm(widths) => Layers::Lstm(widths.iter().copied().map(scale).collect()),
+        }
     }
 
     fn widths(&self) -> Vec<usize> {
@@ -76,7 +86,11 @@ impl FromStr for Layers {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Layers> {
-        let layers = Layers::Gcnn(notation::parse(text)?);
+        let not_widths = |_| Error::Invalid(format!("{text:?} is not an LSTM's layers, such as LSTM[256,256]"));
+        let layers = match text.trim_start().strip_prefix("LSTM") {
+            Some(widths) => Layers::Lstm(serde_json::from_str(widths).map_err(not_widths)?),
+            None => Layers::Gcnn(notation::parse(text)?),
+        };
         layers.check()?;
         Ok(layers)
     }
@@ -86,7 +100,7 @@ impl fmt::Display for Layers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Layers::Gcnn(layers) => f.write_str(&notation::write(layers)),
-            Layers::Lstm(widths) => write!(f, "LSTM {widths:?}"),
+            Layers::Lstm(widths) => write!(f, "LSTM{}", serde_json::json!(widths)),
         }
     }
 }

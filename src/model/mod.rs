@@ -10,8 +10,6 @@ mod layers;
 mod lstm;
 mod notation;
 mod output;
-mod presets;
-mod shape_changes;
 mod tensor_file;
 mod torch;
 
@@ -25,8 +23,6 @@ pub(crate) use folder::WEIGHTS;
 pub use import::import_fairseq;
 pub use layer::Layer;
 pub use layers::Layers;
-pub use presets::Preset;
-pub use shape_changes::ShapeChanges;
 pub(crate) use tensor_file::{Notes, TensorFile};
 
 use crate::backend::{DeviceInfo, Engine, Options, Store};

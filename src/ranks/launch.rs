@@ -2,7 +2,6 @@
 
 use sysinfo::System;
 
-use crate::backend::{Device, Options, cuda};
 use crate::error::{Error, Result, ensure, ensure_setting};
 
 /// Holds the rank and the invitation of a process that rank 0 started.
@@ -98,28 +97,13 @@ impl Launch {
         matches!(self.origin, Origin::Child { .. })
     }
 
-    /// Returns `options` with this rank's GPU. For a rank, `auto` is never the CPU.
-    pub fn choose_device(&self, options: Options) -> Result<Options> {
-        if !matches!(options.device, Device::Auto | Device::Cuda(0)) {
-            if self.size == 1 {
-                return Ok(options);
-            }
-            let reason =
-                format!("{} ranks cannot share {}; CUDA_VISIBLE_DEVICES chooses their GPUs", self.size, options.device);
-            return Err(Error::inapplicable("training", "device", reason));
-        }
-        let visible =
-            cuda::device_count().map_err(|cause| Error::Device(format!("every rank needs a GPU: {cause}")))?;
-        let device = Device::Cuda(self.gpu(visible)?);
-        if self.size > 1 {
-            cuda::probe_nccl()?;
-        }
-        Ok(Options { device, ..options })
+    pub fn is_by_launcher(&self) -> bool {
+        matches!(self.origin, Origin::Launcher { .. })
     }
 
     /// This rank's GPU among the `visible` ones. A launcher may show each rank only its own.
     pub fn gpu(&self, visible: usize) -> Result<usize> {
-        if let Origin::Launcher { .. } = self.origin {
+        if self.is_by_launcher() {
             return Ok(if visible == 1 { 0 } else { self.local_rank });
         }
         ensure_setting!(

@@ -57,9 +57,6 @@ pub struct Tokenizer {
     pub unit: Unit,
     /// Whether the line is put into lower case first.
     pub lowercase: bool,
-    /// Whether text is taken just as version 1 of the formats took it, so that a run of that version finds its data
-    /// again: markers stay, accents are not composed, and lines are whole. It is never stored.
-    pub(crate) is_verbatim: bool,
 }
 
 impl fmt::Display for Tokenizer {
@@ -71,7 +68,7 @@ impl fmt::Display for Tokenizer {
 impl Tokenizer {
     /// A tokenizer with these settings.
     pub fn new(unit: Unit, lowercase: bool) -> Tokenizer {
-        Tokenizer { unit, lowercase, is_verbatim: false }
+        Tokenizer { unit, lowercase }
     }
 
     /// Calls `emit` with the words or characters of `text`, many at a time, and with [`LINE_END`] for each line break.

@@ -134,12 +134,6 @@ impl Vocabulary {
         (0..).zip(self.table.words()).filter(|&(id, word)| is_barred(id, word)).map(|(id, _)| id).collect()
     }
 
-    /// The same vocabulary, for a run of format version 1.
-    pub(crate) fn verbatim(mut self) -> Vocabulary {
-        self.tokenizer.is_verbatim = true;
-        self
-    }
-
     /// A table that holds the markers alone.
     pub(crate) fn marker_table(capacity: usize) -> WordTable {
         let mut table = WordTable::with_capacity(capacity);

@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::record::RunRecord;
+use super::record::{RunRecord, VERSION, parse_migrated};
 use crate::backend::tuning::Tuning;
 use crate::backend::{Carried, Engine, Store};
-use crate::data::parse_json;
 use crate::error::{Error, Result};
 use crate::model::{Notes, TensorFile};
 use crate::tensor::Array;
 
-const VERSION: u32 = 2;
+pub(super) const CHECKPOINT: &str = "checkpoint.safetensors";
 const RECORD_NOTE: &str = "gcnn_checkpoint";
 /// The tuning table that the run follows, with its hash. It has a version of its own.
 const TUNING_NOTE: &str = "gcnn_tuning";
@@ -66,10 +65,15 @@ impl Checkpoint {
         })
     }
 
-    pub fn open(path: &Path) -> Result<Checkpoint> {
+    /// Opens the checkpoint in `folder`, if there is one.
+    pub fn open(folder: &Path) -> Result<Option<Checkpoint>> {
+        let path = &folder.join(CHECKPOINT);
+        if !path.exists() {
+            return Ok(None);
+        }
         let file = TensorFile::open(path)?;
         let json = file.notes.get(RECORD_NOTE).ok_or_else(|| Error::file(path, "is not a checkpoint of gcnn"))?;
-        Ok(Checkpoint { stored: parse_json(path, json.as_bytes(), VERSION)?, path: path.to_owned(), file })
+        Ok(Some(Checkpoint { stored: parse_migrated(path, json.as_bytes(), "/state")?, path: path.to_owned(), file }))
     }
 
     pub fn record(&self) -> &RunRecord {

@@ -9,44 +9,40 @@ use std::time::{Duration, Instant};
 
 use super::automatic::{self, Circumstances, MOST_EPOCHS, WIDTHS};
 use super::fit::check_fit;
-use super::parts::Divider;
-use super::recipe::Recipe;
-use super::recipe_changes::RecipeChanges;
-use super::schedule::Schedule;
+use super::job::Job;
+use super::stepper::Stepper;
 use super::validation;
-use crate::backend::{Engine, Options, Part, Room, flops};
-use crate::data::{Batch, Batches, Cursor, Dataset, SplitName};
+use crate::backend::{Engine, Options, Room, flops};
+use crate::data::{Cursor, Dataset, SplitName};
 use crate::error::{Error, Result};
 use crate::model::{Config, Description, Model};
 use crate::ranks::Team;
+use crate::settings::{Recipe, Schedule};
 
-/// A trial takes this share of the time, within these limits.
+/// A trial takes this share of the time, within these limits, and ends with an epoch.
 const TRIAL_SHARE: f64 = 0.02;
 const LONGEST_TRIAL: Duration = Duration::from_secs(20);
 const FEWEST_TRIAL_STEPS: usize = 3;
 /// The size is settled after this many trials at most.
 const MOST_TRIALS: usize = 3;
-/// Validation is timed, and arithmetic is counted, on about this many tokens.
+/// Validation is timed on about this many tokens.
 const SAMPLE_TOKENS: u64 = 4096;
 /// This share of the time is kept for saving, and for a device that slows down.
 const RESERVE: f64 = 0.05;
 /// Short epochs are validated no more often than this in all.
 const MOST_VALIDATIONS: u64 = 10;
 
-/// The time that a job may take, and when it began.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Deadline {
-    pub start: Instant,
-    pub time: Duration,
-}
-
 /// All that a trial needs but the shape and the recipe. Every rank takes part, and gets rank 0's result.
 pub(super) struct Trial<'a> {
-    pub deadline: Deadline,
-    pub dataset: &'a Dataset,
-    pub room: &'a Room,
-    pub options: &'a Options,
-    pub team: &'a Arc<Team>,
+    job: &'a Job,
+    /// When the job began, and the time that it may take.
+    deadline: (Instant, Duration),
+    dataset: &'a Dataset,
+    room: &'a Room,
+    options: &'a Options,
+    team: &'a Arc<Team>,
+    /// The shape that the time was found to suit, with its speed.
+    chosen: Option<(Config, Speed)>,
 }
 
 /// What a trial has shown.
@@ -59,26 +55,45 @@ struct Speed {
     seconds_left: f64,
 }
 
-impl Trial<'_> {
-    /// Returns `base` with the `changes`, and with as many steps as there is time for.
-    pub fn fit_length(&self, shape: &Config, base: Recipe, changes: &RecipeChanges) -> Result<Recipe> {
+impl<'a> Trial<'a> {
+    pub fn new(
+        job: &'a Job,
+        deadline: (Instant, Duration),
+        dataset: &'a Dataset,
+        room: &'a Room,
+        options: &'a Options,
+        team: &'a Arc<Team>,
+    ) -> Trial<'a> {
+        Trial { job, deadline, dataset, room, options, team, chosen: None }
+    }
+
+    /// Returns `base` with the job's changes, and with as many steps as there is time for. If the size was chosen too, a
+    /// corpus that is too small to fill the time gets a run that ends early.
+    pub fn fit_length(self, shape: &Config, base: Recipe) -> Result<Recipe> {
         // Only a schedule that knows the run's end can finish the model by then.
         let schedule = match base.schedule {
             Schedule::Plateau | Schedule::Constant | Schedule::Linear => Schedule::Linear,
             Schedule::Cosine => Schedule::Cosine,
         };
-        let mut recipe = changes.apply(&Recipe { schedule, patience: None, ..base });
-        self.measure(shape, &recipe)?.fit(&mut recipe, self.dataset.train().tokens(), f64::INFINITY);
+        let mut recipe = self.job.recipe.apply(&Recipe { schedule, patience: None, steps: Some(1), ..base });
+        let epoch_tokens = self.dataset.train().tokens();
+        let most_tokens = if self.chosen.is_some() { (MOST_EPOCHS * epoch_tokens) as f64 } else { f64::INFINITY };
+        let speed = match &self.chosen {
+            Some((chosen, speed)) if chosen == shape => *speed,
+            Some(_) | None => self.measure(shape, &recipe)?,
+        };
+        speed.fit(&mut recipe, epoch_tokens, most_tokens);
         Ok(recipe)
     }
 
-    /// Returns the widest model that there is time to train, and its recipe. A corpus that is too small to fill the
-    /// time gets a run that ends early.
-    pub fn fit_size_and_length(&self, corpus: Circumstances, changes: &RecipeChanges) -> Result<(Config, Recipe)> {
+    /// Returns the widest model that there is time to train, and its recipe, which has no length yet.
+    pub fn choose_size(&mut self, corpus: Circumstances) -> Result<(Config, Recipe)> {
         let useful_tokens = (MOST_EPOCHS * corpus.training_tokens) as f64;
-        let recipe_for = |width, tokens| Result::<_>::Ok(changes.apply(&automatic::recipe_for(width, tokens, corpus)?));
         let speed_of = |width| {
-            let recipe = Recipe { steps: Some(1), ..recipe_for(width, useful_tokens)? };
+            let recipe = Recipe {
+                steps: Some(1),
+                ..self.job.recipe.apply(&automatic::recipe_for(width, useful_tokens, corpus)?)
+            };
             self.measure(&automatic::shape_of(width, corpus)?, &recipe)
         };
         // The first trial is narrow, so that it is short on any device.
@@ -93,17 +108,17 @@ impl Trial<'_> {
             (width, speed) = (better, speed_of(better)?);
         }
 
-        let mut recipe = recipe_for(width, speed.affordable_tokens().min(useful_tokens))?;
-        speed.fit(&mut recipe, corpus.training_tokens, useful_tokens);
-        Ok((automatic::shape_of(width, corpus)?, recipe))
+        let shape = automatic::shape_of(width, corpus)?;
+        self.chosen = Some((shape.clone(), speed));
+        Ok((shape, automatic::recipe_for(width, speed.affordable_tokens().min(useful_tokens), corpus)?))
     }
 
-    /// Returns the largest width that fits the memory, and whose tokens cost at most these `operations`.
-    fn widest(&self, operations: f64, useful_tokens: f64, corpus: Circumstances) -> Result<usize> {
+    /// Returns the largest width that fits the memory, and whose tokens cost at most these `multiply_adds`.
+    fn widest(&self, multiply_adds: f64, useful_tokens: f64, corpus: Circumstances) -> Result<usize> {
         let mut widest = WIDTHS[0];
         for width in WIDTHS {
             let needed = automatic::tokens_needed(width);
-            if needed > useful_tokens || needed * self.token_cost(width, corpus)? > operations {
+            if needed > useful_tokens || needed * self.token_cost(width, corpus)? > multiply_adds {
                 break;
             }
             let recipe = automatic::recipe_for(width, needed, corpus)?;
@@ -116,13 +131,9 @@ impl Trial<'_> {
         self.team.broadcast(self.team.leads().then_some(widest))
     }
 
-    /// Returns the operations for a token at this width, going by the start of the text.
     fn token_cost(&self, width: usize, corpus: Circumstances) -> Result<f64> {
-        let ids = self.dataset.train().ids(0..corpus.training_tokens.min(SAMPLE_TOKENS))?;
-        let mut batch = Batch::new();
-        batch.push(ids, ids)?;
         let network = automatic::shape_of(width, corpus)?.network(corpus.vocab_size)?;
-        Ok(flops::training(&network, &batch) as f64 / ids.len() as f64)
+        Ok(flops::multiply_adds_per_token(&network, &self.dataset.sample()?) as f64)
     }
 
     fn check_fit(&self, shape: &Config, recipe: &Recipe) -> Result<()> {
@@ -131,7 +142,7 @@ impl Trial<'_> {
     }
 
     fn measure(&self, shape: &Config, recipe: &Recipe) -> Result<Speed> {
-        let Trial { deadline, dataset, options, team, .. } = *self;
+        let Trial { deadline: (start, time), dataset, options, team, .. } = *self;
         recipe.check()?;
         self.check_fit(shape, recipe)?;
         let setup_start = Instant::now();
@@ -144,42 +155,35 @@ impl Trial<'_> {
 
         let (step_seconds, tokens_per_step) = self.time_steps(model.engine(), recipe)?;
         let validation_seconds = self.time_validation(&model, recipe)?;
-        let left = deadline.time.mul_f64(1.0 - RESERVE).saturating_sub(deadline.start.elapsed() + setup);
+        let left = time.mul_f64(1.0 - RESERVE).saturating_sub(start.elapsed() + setup);
         let speed = Speed { step_seconds, validation_seconds, tokens_per_step, seconds_left: left.as_secs_f64() };
         team.broadcast(team.leads().then_some(speed))
     }
 
     /// Returns the mean seconds and targets of a step.
     fn time_steps(&self, engine: &mut Engine, recipe: &Recipe) -> Result<(f64, f64)> {
-        let Trial { deadline, dataset, team, .. } = *self;
-        let order = recipe.order(engine.network());
-        let batches = Batches::new(dataset.train(), order, recipe.batch_tokens, recipe.seed)?;
-        let divider = Divider::new(engine.network(), &batches, order, team.size, recipe.accumulate)?;
+        let Trial { deadline: (_, time), dataset, team, .. } = *self;
+        let mut stepper = Stepper::new(engine.network(), dataset, recipe, team.size)?;
         let mut cursor = Cursor::default();
-        let mut batch = Batch::new();
-        let mut part = Batch::new();
-        // At a rate of zero no step can diverge, and then be skipped and cheap.
-        let step = recipe.step(0.0);
         let mut submit = |engine: &mut Engine| {
-            cursor = batches.fill(cursor, &mut batch)?;
-            let targets = batch.target_count();
-            let passes = divider.passes(&batch);
-            for pass in 0..passes {
-                divider.fill(&batch, team.rank, pass, &mut part);
-                let place = Part { targets, is_first: pass == 0, is_last: pass + 1 == passes };
-                engine.submit(&part, &mut [], &step, place)?;
-            }
-            Result::<usize>::Ok(targets)
+            let next = stepper.fill(cursor)?;
+            // At a rate of zero no step can diverge, and then be skipped and cheap.
+            stepper.submit(engine, team, cursor, &recipe.step(0.0))?;
+            cursor = next;
+            Result::<u64>::Ok(stepper.batch.target_count() as u64)
         };
         // The first step allocates, and does not count.
         submit(engine)?;
         engine.collect()?;
 
-        let length = deadline.time.mul_f64(TRIAL_SHARE).min(LONGEST_TRIAL);
+        let length = time.mul_f64(TRIAL_SHARE).min(LONGEST_TRIAL);
         let start = Instant::now();
+        let goes_on = |steps, targets| {
+            steps < FEWEST_TRIAL_STEPS || (start.elapsed() < length && targets < dataset.train().tokens())
+        };
         let mut steps = 1;
         let mut targets = submit(engine)?;
-        while team.broadcast(team.leads().then(|| steps < FEWEST_TRIAL_STEPS || start.elapsed() < length))? {
+        while team.broadcast(team.leads().then(|| goes_on(steps, targets)))? {
             // As in training, one step is in flight while the next is built.
             targets += submit(engine)?;
             engine.collect()?;

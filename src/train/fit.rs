@@ -1,11 +1,12 @@
 //! Refuses training that will not fit in memory, before anything is allocated.
 
 use super::parts::Divider;
-use super::recipe::Recipe;
+use super::stepper::Stepper;
 use super::validation;
 use crate::backend::{Dropout, Learn, Room};
-use crate::data::{Batch, Batches, Cursor, Dataset, Mode, SplitName, Vocabulary};
+use crate::data::{Batch, Cursor, Dataset, Mode, SplitName, Vocabulary};
 use crate::error::{Error, Remedy, Result};
+use crate::settings::Recipe;
 use crate::tape::Network;
 
 /// Batches differ a little, so the first few are looked at: up to this many, and this many tokens.
@@ -65,14 +66,13 @@ impl<'a> Needs<'a> {
         recipe: &'a Recipe,
         ranks: usize,
     ) -> Result<Self> {
-        let order = recipe.order(network);
-        let batches = Batches::new(dataset.train(), order, recipe.batch_tokens, recipe.seed)?;
+        let Stepper { batches, divider, .. } = Stepper::new(network, dataset, recipe, ranks)?;
         let mut sample = vec![Batch::new(); (SAMPLE_TOKENS / recipe.batch_tokens).clamp(1, SAMPLE_BATCHES)];
         sample.iter_mut().try_fold(Cursor::default(), |cursor, batch| batches.fill(cursor, batch))?;
         Ok(Needs {
             room,
             network,
-            divider: Divider::new(network, &batches, order, ranks, recipe.accumulate)?,
+            divider,
             sample,
             learn: Learn {
                 dropout: Dropout::new(recipe.dropout, 0, 0),

@@ -6,44 +6,45 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::metrics::Metrics;
-use super::recipe::Recipe;
-use super::record::{DataIdentity, Origin, Position, RunRecord};
+use super::checkpoint::CHECKPOINT;
+use super::record::{DataIdentity, Origin, Position, RunRecord, VERSION, parse_migrated};
 use super::tensorboard;
 use crate::atomic;
-use crate::data::{Vocabulary, read_json};
+use crate::data::Vocabulary;
 use crate::error::{Error, Occupant, Result};
 use crate::model::{Config, Description, WEIGHTS};
+use crate::settings::Recipe;
+use crate::stored::write_json;
 
-pub(super) const CHECKPOINT: &str = "checkpoint.safetensors";
 pub(super) const CURVE: &str = "loss.svg";
-const METRICS: &str = "metrics.jsonl";
+pub(super) const METRICS: &str = "metrics.jsonl";
+pub(super) const RESULT: &str = "result.json";
 /// This file is written first, so it marks a folder as a run.
 const RECIPE: &str = "recipe.json";
 const LOCK: &str = ".lock";
-const VERSION: u32 = 2;
 
-/// What a run was started as. Format version 1 has only the recipe.
+/// What a run was started as. Format version 1 has no shape and no data.
 #[derive(Serialize, Deserialize)]
 pub(super) struct RecipeFile {
     version: u32,
     pub recipe: Recipe,
     shape: Option<Config>,
     data: Option<DataIdentity>,
-    pub origin: Option<Origin>,
+    pub origin: Origin,
 }
 
 impl RecipeFile {
     /// Returns `None` for a folder that has no such file.
     pub fn open(folder: &Path) -> Result<Option<RecipeFile>> {
         let path = folder.join(RECIPE);
-        path.exists().then(|| read_json(&path, VERSION)).transpose()
+        path.exists().then(|| parse_migrated(&path, &fs::read(&path).map_err(Error::io(&path))?, "")).transpose()
     }
 
-    /// Returns the run as it stood before its first step.
-    pub fn into_record(self) -> Option<RunRecord> {
-        let RecipeFile { recipe, shape, data, origin, .. } = self;
-        Some(RunRecord { shape: shape?, recipe, data: data?, position: Position::default(), origin })
+    /// Returns the run in `folder` as it stood before its first step, if this file says.
+    pub fn record(folder: &Path) -> Result<Option<RunRecord>> {
+        Ok(RecipeFile::open(folder)?.and_then(|RecipeFile { recipe, shape, data, origin, .. }| {
+            Some(RunRecord { shape: shape?, recipe, data: data?, position: Position::default(), origin })
+        }))
     }
 }
 
@@ -64,7 +65,7 @@ impl RunFolder {
             return Err(Error::file(path, "is a file, and a run is a folder"));
         }
         if !is_run(path) {
-            let in_the_way = [WEIGHTS, Vocabulary::FILE_NAME, METRICS, CURVE];
+            let in_the_way = [WEIGHTS, Vocabulary::FILE_NAME, METRICS, CURVE, RESULT];
             if Description::exists(path) {
                 return Err(occupied(path, Occupant::Model));
             } else if let Some(name) = in_the_way.into_iter().find(|name| path.join(name).exists()) {
@@ -103,8 +104,8 @@ impl RunFolder {
         }
     }
 
-    /// Stands for the folder that rank 0 has claimed, on another rank, which writes nothing.
-    pub fn of_another_rank(path: PathBuf) -> RunFolder {
+    /// Stands for a folder to which this process writes nothing.
+    pub fn unclaimed(path: PathBuf) -> RunFolder {
         RunFolder { path, lock: None, created: Vec::new() }
     }
 
@@ -127,29 +128,23 @@ impl RunFolder {
         RecipeFile::open(&self.path).map(drop)
     }
 
-    /// Writes the recipe, and opens the metrics to go on after the checkpoint's step or, without one, afresh.
-    pub fn begin(&self, record: &RunRecord, resumed_from: Option<u64>) -> Result<Metrics> {
+    /// Writes the recipe. Unless the run `resumes`, it also removes what an earlier attempt has left.
+    pub fn begin(&self, record: &RunRecord, resumes: bool) -> Result<()> {
         atomic::remove_leftovers(&self.path)?;
         self.write_recipe(record)?;
-        if resumed_from.is_none() {
-            self.remove(&[METRICS, CURVE, Vocabulary::FILE_NAME])?;
-        }
-        Metrics::open_after(&self.path.join(METRICS), resumed_from.unwrap_or(0))
+        if resumes { Ok(()) } else { self.remove(&[METRICS, CURVE, RESULT, Vocabulary::FILE_NAME]) }
     }
 
     pub fn write_recipe(&self, record: &RunRecord) -> Result<()> {
         let RunRecord { shape, recipe, data, origin, .. } = record.clone();
         let file = RecipeFile { version: VERSION, recipe, shape: Some(shape), data: Some(data), origin };
-        atomic::replace(&self.path.join(RECIPE), |out| {
-            serde_json::to_writer_pretty(&mut *out, &file)?;
-            writeln!(out)
-        })
+        write_json(&self.path.join(RECIPE), &file)
     }
 
     /// Undoes [`RunFolder::begin`], for a new run that could not take its first step.
     pub fn discard(&self) -> Result<()> {
         tensorboard::remove_files(&self.path)?;
-        self.remove(&[METRICS, CURVE, RECIPE])
+        self.remove(&[METRICS, CURVE, RESULT, RECIPE])
     }
 
     fn remove(&self, names: &[&str]) -> Result<()> {
@@ -173,7 +168,7 @@ impl Drop for RunFolder {
     }
 }
 
-fn is_run(folder: &Path) -> bool {
+pub(super) fn is_run(folder: &Path) -> bool {
     [RECIPE, CHECKPOINT].iter().any(|name| folder.join(name).exists())
 }
 

@@ -1,32 +1,31 @@
 //! A whole training job, from a text or a prepared folder to a saved model.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Deref};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::deadline::{Deadline, Trial};
 use super::events::{Ending, Event, Summary};
 use super::fit::check_fit;
-use super::recipe::Recipe;
-use super::recipe_changes::RecipeChanges;
-use super::record::RunRecord;
+use super::plan::Plan;
 use super::run::Run;
-use super::settle::{Request, Settlement};
 use super::signals;
-use crate::backend::{DeviceInfo, Engine, Options, Room};
-use crate::data::{Dataset, PrepareOptions, Progress, SplitName, TextOptions};
+use crate::backend::{Device, DeviceInfo, Engine, Options, cuda};
+use crate::data::{Progress, SplitName, TextOptions};
 use crate::error::{Error, Result};
-use crate::model::{Description, Model, ShapeChanges};
+use crate::model::Model;
 use crate::ranks::{Launch, Membership, Team};
+use crate::settings::{RecipeChanges, ShapeChanges};
+use crate::threads::Limit;
 
 /// Where runs go that are given no folder.
 const RUNS: &str = "runs";
 
-/// All that `gcnn train` does. Whatever is not set is chosen for the corpus and the device, or taken from the run that
-/// is resumed. `Job::default()` trains on the built-in corpus.
+/// All that `gcnn train` does. `Job::default()` trains on the built-in corpus.
+///
+/// A run starts from one base: the run that it resumes, the model of `init`, the run of `like`, the preset of `shape`,
+/// or else what suits the text and the device. Each setting then changes only itself.
 ///
 /// ```
 /// use std::ops::ControlFlow;
@@ -57,14 +56,16 @@ pub struct Job {
     pub out: Option<PathBuf>,
     /// A model to fine-tune. It brings its shape, vocabulary, mode and recipe.
     pub init: Option<PathBuf>,
+    /// A run whose shape, recipe and way of reading text to take, and its data if there is none.
+    pub like: Option<PathBuf>,
     /// Whether to go on with the run in `out`, if there is one.
     pub resume: bool,
-    /// The shape to train.
+    /// A preset, and changes to the base's shape.
     pub shape: ShapeChanges,
-    /// The settings that replace those of the preset, the resumed run or the fine-tuned model.
+    /// Changes to the base's recipe.
     pub recipe: RecipeChanges,
-    /// The time that the job may take from its start. A trial then sets the recipe's steps, and the size of a model
-    /// that has no `shape`. They are stored, so a resumed run is the same run.
+    /// The time that the job may take from its start. A trial then sets the recipe's steps, and without another
+    /// base the model's size. They are stored, so a resumed run is the same run.
     pub time: Option<Duration>,
     /// How text is read and cut into tokens.
     pub text: TextOptions,
@@ -80,15 +81,12 @@ pub struct Job {
     pub give_up: Option<fn(&str) -> !>,
 }
 
-/// A job that has its data, its model on the device and its folder, and has yet to take a step.
+/// A job that has its [`Plan`], its model on the device and its folder, and has yet to take a step.
 pub struct Ready {
+    plan: Plan,
     membership: Membership,
     run: Run,
-    record: RunRecord,
-    dataset: Dataset,
-    reading: Option<PrepareOptions>,
     model: Model,
-    fine_tunes: bool,
     catches_signals: bool,
 }
 
@@ -127,38 +125,54 @@ impl Job {
         })
     }
 
-    /// Claims the folder, meets any other ranks, reads the text, chooses the shape and the recipe, checks that they
-    /// fit in memory, and makes the model. An error leaves nothing behind. Only rank 0 calls `progress`.
+    /// Reads the text and chooses the shape and the recipe, as `gcnn train --dry-run` does. It writes nothing.
+    pub fn plan(&self, mut progress: impl FnMut(Progress)) -> Result<Plan> {
+        let _limit = Limit::new(self.options.threads)?;
+        let run = self.resumed_folder()?.map(|folder| Run::follow(folder.to_owned())).transpose()?;
+        Plan::new(self, self.options.clone(), run.as_ref(), &Team::alone(), Instant::now(), &mut progress)
+    }
+
+    /// Claims the folder, meets any other ranks, makes the [plan](Job::plan), checks that it fits in memory, and makes
+    /// the model. An error leaves nothing behind. Only rank 0 calls `progress`.
     pub fn prepare(&self, mut progress: impl FnMut(Progress)) -> Result<Ready> {
         let start = Instant::now();
-        self.recipe.apply(&Recipe::default()).check()?;
-        if self.resume && self.out.is_none() {
-            return Err(Error::inapplicable("training", "resume", "no folder is named"));
-        }
+        let _limit = Limit::new(self.options.threads)?;
+        let resumes = self.resumed_folder()?.is_some();
         let launch = Launch::detect(self.gpus)?;
         let options = match &launch {
-            Some(launch) => launch.choose_device(self.options.clone())?,
+            Some(launch) => Options { device: device_of_rank(launch, self.options.device)?, ..self.options.clone() },
             None => self.options.clone(),
         };
         let leads = launch.as_ref().is_none_or(|launch| launch.rank == 0);
         let claimed = leads.then(|| self.claim()).transpose()?;
         let membership = Membership::join(launch, self.out.as_deref().unwrap_or(Path::new(RUNS)), self.give_up)?;
 
-        let mut progress = |read| {
-            if leads {
-                progress(read);
-            }
+        let team = membership.team();
+        let set_up = || {
+            let folder = team.broadcast(claimed.as_ref().map(|run| run.folder().as_os_str().to_owned()))?;
+            let run = claimed.map_or_else(|| Run::follow(folder.into()), Ok)?;
+            let progress = if leads { &mut progress as &mut dyn FnMut(_) } else { &mut |_| {} };
+            let plan = Plan::new(self, options, resumes.then_some(&run), team, start, progress)?;
+            check_fit(&plan.room, &plan.description().network()?, &plan.dataset, plan.recipe(), team.size)?;
+            let model = match plan.starting_model() {
+                Some(folder) => Model::load(folder, &plan.options)?,
+                None => Model::blank(plan.description().clone(), &plan.options)?,
+            };
+            Ok((run, plan, model))
         };
-        let (run, settled) = match self.settle(claimed, options, start, membership.team(), &mut progress) {
-            Ok(settled) => settled,
+        let (run, plan, model) = match set_up() {
+            Ok(parts) => parts,
             Err(error) => return Err(membership.fail(error)),
         };
         if self.catch_signals {
             signals::catch();
         }
-        let Settled { record, dataset, reading, model, fine_tunes } = settled;
-        let catches_signals = self.catch_signals;
-        Ok(Ready { membership, run, record, dataset, reading, model, fine_tunes, catches_signals })
+        Ok(Ready { plan, membership, run, model, catches_signals: self.catch_signals })
+    }
+
+    fn resumed_folder(&self) -> Result<Option<&Path>> {
+        let unnamed = || Error::inapplicable("training", "resume", "no folder is named");
+        self.resume.then(|| self.out.as_deref().ok_or_else(unnamed)).transpose()
     }
 
     fn claim(&self) -> Result<Run> {
@@ -168,55 +182,32 @@ impl Job {
             None => Run::create_numbered(RUNS),
         }
     }
-
-    /// Only rank 0 has `claimed` the run.
-    fn settle(
-        &self,
-        claimed: Option<Run>,
-        options: Options,
-        start: Instant,
-        team: &Arc<Team>,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<(Run, Settled)> {
-        let folder = team.broadcast(claimed.as_ref().map(|run| run.folder().as_os_str().to_owned()))?;
-        let run = claimed.map_or_else(|| Run::follow(folder.into()), Ok)?;
-        let request = Request {
-            data: self.data.as_deref(),
-            init: self.init.as_deref(),
-            resume: self.resume,
-            time: self.time,
-            shape: &self.shape,
-            recipe: &self.recipe,
-            text: &self.text,
-        };
-        let settlement = Settlement::new(request, &run, options)?;
-        let (dataset, reading) = settlement.open_data(progress)?;
-        let room = Room::of(&settlement.options)?;
-        let options = &settlement.options;
-        let deadline = self.time.map(|time| Deadline { start, time });
-        let trial = deadline.map(|deadline| Trial { deadline, dataset: &dataset, room: &room, options, team });
-        let record = settlement.record(&dataset, room.is_gpu(), trial.as_ref())?;
-        let vocabulary = dataset.vocabulary().clone();
-        check_fit(&room, &record.shape.network(vocabulary.len())?, &dataset, &record.recipe, team.size)?;
-
-        let starting_model = settlement.model_to_load();
-        let model = match &starting_model {
-            Some(folder) => Model::load(folder, &settlement.options)?,
-            None => {
-                let description = Description { config: record.shape.clone(), vocabulary, mode: record.recipe.mode };
-                Model::blank(description, &settlement.options)?
-            }
-        };
-        Ok((run, Settled { record, dataset, reading, model, fine_tunes: starting_model.is_some() }))
-    }
 }
 
-struct Settled {
-    record: RunRecord,
-    dataset: Dataset,
-    reading: Option<PrepareOptions>,
-    model: Model,
-    fine_tunes: bool,
+/// Returns the device of one rank of a job, which is a GPU unless a launcher has started only this one.
+fn device_of_rank(launch: &Launch, asked: Device) -> Result<Device> {
+    let leaves_the_choice = matches!(asked, Device::Auto | Device::Cuda(0));
+    if launch.size == 1 && (launch.is_by_launcher() || !leaves_the_choice) {
+        return Ok(asked);
+    }
+    if !leaves_the_choice {
+        let reason = format!("{} ranks cannot share {asked}; CUDA_VISIBLE_DEVICES chooses their GPUs", launch.size);
+        return Err(Error::inapplicable("training", "device", reason));
+    }
+    let visible = cuda::device_count().map_err(|cause| Error::Device(format!("every rank needs a GPU: {cause}")))?;
+    let device = Device::Cuda(launch.gpu(visible)?);
+    if launch.size > 1 {
+        cuda::probe_nccl()?;
+    }
+    Ok(device)
+}
+
+impl Deref for Ready {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        &self.plan
+    }
 }
 
 impl Ready {
@@ -225,39 +216,9 @@ impl Ready {
         self.run.folder()
     }
 
-    /// The data, encoded.
-    pub fn dataset(&self) -> &Dataset {
-        &self.dataset
-    }
-
-    /// How the data was read, if it was text.
-    pub fn reading(&self) -> Option<&PrepareOptions> {
-        self.reading.as_ref()
-    }
-
-    /// The shape, the vocabulary and the mode of the model.
-    pub fn description(&self) -> &Description {
-        self.model.description()
-    }
-
     /// The device that the model is on.
     pub fn device(&self) -> DeviceInfo {
         self.model.device()
-    }
-
-    /// The settings that training will follow.
-    pub fn recipe(&self) -> &Recipe {
-        &self.record.recipe
-    }
-
-    /// Whether training starts from another model's weights.
-    pub fn fine_tunes(&self) -> bool {
-        self.fine_tunes
-    }
-
-    /// Whether training goes on from a checkpoint.
-    pub fn resumes(&self) -> bool {
-        self.run.saved().is_some()
     }
 
     /// The number of processes that train together.
@@ -272,7 +233,7 @@ impl Ready {
 
     /// Trains, with the guarantees of [`Run::train`]. If `report` breaks on any rank, all save and stop.
     pub fn train(self, mut report: impl FnMut(&Event) -> ControlFlow<()>) -> Result<Outcome> {
-        let Ready { membership, run, record, dataset, mut model, catches_signals, .. } = self;
+        let Ready { plan: Plan { dataset, data, record, .. }, membership, run, mut model, catches_signals } = self;
         let signal = || signals::received().filter(|_| catches_signals);
         let mut report = |event: &Event| {
             let flow = report(event);
@@ -280,18 +241,19 @@ impl Ready {
         };
         let team = membership.team();
         let folder = run.folder().to_owned();
-        let outcome = run.train_as(team, &mut model, &dataset, record, &mut report).and_then(|summary| {
-            let first_signal = team.exchange(signal())?.into_iter().flatten().next();
-            let valid = dataset.split(SplitName::Valid).zip(summary.valid_perplexity);
-            Ok(Outcome {
-                folder,
-                summary,
-                parameters: model.network().parameter_count(),
-                bits_per_byte: valid.and_then(|(split, perplexity)| split.bits_per_byte(perplexity)),
-                signal: first_signal.filter(|_| summary.ending == Ending::Interrupted),
-                rank_weights: compare_weights(model.engine(), team)?,
-            })
-        });
+        let outcome =
+            run.train_as(team, &mut model, (&dataset, data.as_deref()), record, &mut report).and_then(|summary| {
+                let first_signal = team.exchange(signal())?.into_iter().flatten().next();
+                let valid = dataset.split(SplitName::Valid).zip(summary.valid_perplexity);
+                Ok(Outcome {
+                    folder,
+                    summary,
+                    parameters: model.network().parameter_count(),
+                    bits_per_byte: valid.and_then(|(split, perplexity)| split.bits_per_byte(perplexity)),
+                    signal: first_signal.filter(|_| summary.ending == Ending::Interrupted),
+                    rank_weights: compare_weights(model.engine(), team)?,
+                })
+            });
         // The model's communicator is closed first, since the other ranks may wait for that before they end.
         drop(model);
         match outcome {

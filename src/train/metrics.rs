@@ -1,18 +1,15 @@
-//! A run's `metrics.jsonl`, and its other views: the loss curve and TensorBoard's events.
+//! A run's `metrics.jsonl`, and the other views that are written with it.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use super::curves::{Curves, lines};
 use super::tensorboard::EventFile;
 use crate::atomic;
 use crate::error::{Error, Result};
-use crate::plot::{Axis, Chart, Curve};
-
-/// More logged steps than this are averaged in groups for the curve.
-const MOST_POINTS: usize = 400;
 
 /// A logged step, as a line of `metrics.jsonl`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -47,48 +44,29 @@ pub struct Validation {
     pub valid_perplexity: f64,
 }
 
-/// What is read back of either kind of line.
-#[derive(Deserialize)]
-struct Record {
-    step: u64,
-    loss: Option<f64>,
-    valid_loss: Option<f64>,
-}
-
 pub(super) struct Metrics {
     file: File,
     path: PathBuf,
     events: EventFile,
-    /// Each point of these two curves is a step and its loss.
-    training: Vec<(f64, f64)>,
-    validation: Vec<(f64, f64)>,
+    pub curves: Curves,
 }
 
 impl Metrics {
     /// Opens the file to go on after `step`. Later lines are of steps that will be taken again, so they go.
     pub fn open_after(path: &Path, step: u64) -> Result<Metrics> {
-        let old = match fs::read(path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
-            read => read.map_err(Error::io(path))?,
-        };
-        let parsed =
-            old.split(|&byte| byte == b'\n').filter_map(|line| Some((line, serde_json::from_slice(line).ok()?)));
-        let kept: Vec<(&[u8], Record)> = parsed.filter(|(_, record): &(_, Record)| record.step <= step).collect();
-        atomic::replace(path, |out| kept.iter().try_for_each(|(line, _)| out.write_all(line).and(writeln!(out))))?;
-        let curve = |loss: fn(&Record) -> Option<f64>| {
-            kept.iter().filter_map(|(_, record)| Some((record.step as f64, loss(record)?))).collect()
-        };
+        let mut kept = lines(path)?;
+        kept.retain(|(_, line)| line.step <= step);
+        atomic::replace(path, |out| kept.iter().try_for_each(|(text, _)| out.write_all(text).and(writeln!(out))))?;
         Ok(Metrics {
             file: File::options().append(true).open(path).map_err(Error::io(path))?,
             path: path.to_owned(),
             events: EventFile::open_after(atomic::folder_of(path), step)?,
-            training: curve(|record| record.loss),
-            validation: curve(|record| record.valid_loss),
+            curves: Curves::of(kept.iter().map(|(_, line)| line)),
         })
     }
 
     pub fn log_step(&mut self, metrics: &StepMetrics) -> Result<()> {
-        self.training.extend(metrics.loss.is_finite().then_some((metrics.step as f64, metrics.loss)));
+        self.curves.training.extend(metrics.loss.is_finite().then_some((metrics.step as f64, metrics.loss)));
         let StepMetrics { step, loss, grad_norm, lr, tokens_per_second, tflops } = *metrics;
         let scalars = [
             ("loss", loss),
@@ -103,7 +81,7 @@ impl Metrics {
 
     pub fn log_validation(&mut self, validation: &Validation) -> Result<()> {
         let Validation { step, valid_loss, valid_perplexity, .. } = *validation;
-        self.validation.push((step as f64, valid_loss));
+        self.curves.validation.push((step as f64, valid_loss));
         // An event file keeps step 0 for its own opening, so the start of a fine-tuning is only in the other views.
         if step > 0 {
             self.events.log(step, &[("valid_loss", valid_loss), ("valid_perplexity", valid_perplexity)])?;
@@ -111,31 +89,9 @@ impl Metrics {
         self.append(validation)
     }
 
-    /// Waits for the disk, so that a checkpoint is never ahead of the metrics.
     pub fn sync(&self) -> Result<()> {
         self.events.sync()?;
         self.file.sync_data().map_err(Error::io(&self.path))
-    }
-
-    pub fn plot(&self, path: &Path) -> Result<()> {
-        let mean = |group: &[(f64, f64)]| {
-            let (steps, losses) = group.iter().fold((0.0, 0.0), |sum, point| (sum.0 + point.0, sum.1 + point.1));
-            (steps / group.len() as f64, losses / group.len() as f64)
-        };
-        let training = self.training.chunks(self.training.len().div_ceil(MOST_POINTS).max(1)).map(mean).collect();
-        let best = self.validation.iter().min_by(|a, b| a.1.total_cmp(&b.1));
-        let chart = Chart {
-            title: best.map_or("Training loss".into(), |(step, loss)| {
-                format!("Best validation perplexity {:.2}, at step {step}", loss.exp())
-            }),
-            x: Axis { label: "step", logarithmic: false },
-            y: Axis { label: "loss (nats per token)", logarithmic: false },
-            curves: vec![
-                Curve { label: "training".into(), points: training, dotted: false },
-                Curve { label: "validation".into(), points: self.validation.clone(), dotted: true },
-            ],
-        };
-        chart.save(path)
     }
 
     fn append(&mut self, record: &impl Serialize) -> Result<()> {
@@ -147,6 +103,8 @@ impl Metrics {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
@@ -157,6 +115,6 @@ mod tests {
         fs::write(&path, format!("{kept}{{\"step\":3,\"loss\":3.0}}\n{{\"step\":4,\"lo")).unwrap();
         let metrics = Metrics::open_after(&path, 2).unwrap();
         assert_eq!(fs::read_to_string(&path).unwrap(), kept);
-        assert_eq!((metrics.training, metrics.validation), (vec![(2.0, 4.0)], vec![(2.0, 4.5)]));
+        assert_eq!((metrics.curves.training, metrics.curves.validation), (vec![(2.0, 4.0)], vec![(2.0, 4.5)]));
     }
 }

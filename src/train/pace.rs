@@ -17,6 +17,8 @@ pub(super) struct Effort {
 }
 
 pub(super) struct Pace {
+    /// The step at which the recipe's epochs or steps end.
+    pub last_step: u64,
     lap_start: Instant,
     since_logged: Effort,
     /// The times of the first steps, until they have given their estimate.
@@ -24,8 +26,8 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub fn new() -> Pace {
-        Pace { lap_start: Instant::now(), since_logged: Effort::default(), first_steps: Some(Vec::new()) }
+    pub fn new(last_step: u64) -> Pace {
+        Pace { last_step, lap_start: Instant::now(), since_logged: Effort::default(), first_steps: Some(Vec::new()) }
     }
 
     /// Returns the time since the last call.
@@ -49,15 +51,15 @@ impl Pace {
         (tokens as f64 / time.as_secs_f64(), flops / 1e12 / time.as_secs_f64())
     }
 
-    /// Returns a typical step's time once, as soon as enough have been seen. The first steps are slow, since they
-    /// allocate, so it is the lower median.
-    pub fn take_estimate(&mut self) -> Option<Duration> {
+    /// Returns the seconds that the steps after `step` will take, once, as soon as enough have been seen. The first
+    /// steps are slow, since they allocate, so it goes by the lower median.
+    pub fn take_estimate(&mut self, step: u64) -> Option<f64> {
         let is_enough = |times: &mut Vec<Duration>| {
             let has_taken_long = times.len() >= 2 && times.iter().sum::<Duration>() >= TIME_FOR_ESTIMATE;
             has_taken_long || times.len() >= STEPS_FOR_ESTIMATE
         };
         let mut times = self.first_steps.take_if(is_enough)?;
         times.sort();
-        Some(times[(times.len() - 1) / 2])
+        Some(times[(times.len() - 1) / 2].as_secs_f64() * self.last_step.saturating_sub(step) as f64)
     }
 }

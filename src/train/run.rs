@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use super::checkpoint::Checkpoint;
 use super::events::{Event, Summary};
-use super::folder::{CHECKPOINT, RunFolder};
-use super::recipe::Recipe;
-use super::record::{DataIdentity, Position, RunRecord};
+use super::folder::RunFolder;
+use super::journal::Journal;
+use super::record::RunRecord;
 use super::trainer::Trainer;
 use crate::data::{Dataset, SplitName};
 use crate::error::{Error, Result};
-use crate::model::{Config, Model};
+use crate::model::Model;
 use crate::ranks::Team;
+use crate::settings::Recipe;
 
 /// A folder to train into, locked against other processes for as long as this value lives.
 ///
@@ -56,7 +57,7 @@ impl Run {
     /// Claims `folder` to go on from its checkpoint. Where there is none yet, the run starts afresh.
     pub fn resume(folder: impl AsRef<Path>) -> Result<Run> {
         let folder = RunFolder::claim(folder.as_ref())?;
-        let checkpoint = open_checkpoint(folder.path())?;
+        let checkpoint = Checkpoint::open(folder.path())?;
         if checkpoint.is_none() {
             folder.check_replaceable()?;
         }
@@ -68,25 +69,15 @@ impl Run {
         Ok(Run { folder: RunFolder::claim_numbered(parent.as_ref())?, checkpoint: None })
     }
 
-    /// Opens the run that rank 0 has claimed, for another rank.
+    /// Opens a run only to read it, as a rank does whose leader has claimed it.
     pub(super) fn follow(folder: PathBuf) -> Result<Run> {
-        let checkpoint = open_checkpoint(&folder)?;
-        Ok(Run { folder: RunFolder::of_another_rank(folder), checkpoint })
+        let checkpoint = Checkpoint::open(&folder)?;
+        Ok(Run { folder: RunFolder::unclaimed(folder), checkpoint })
     }
 
     /// The run's folder. Once trained, it opens with [`Model::load`].
     pub fn folder(&self) -> &Path {
         self.folder.path()
-    }
-
-    /// The shape in the checkpoint, if there is one.
-    pub fn saved_config(&self) -> Option<&Config> {
-        self.saved().map(|saved| &saved.shape)
-    }
-
-    /// The recipe in the checkpoint, if there is one.
-    pub fn saved_recipe(&self) -> Option<&Recipe> {
-        self.saved().map(|saved| &saved.recipe)
     }
 
     pub(super) fn saved(&self) -> Option<&RunRecord> {
@@ -109,46 +100,31 @@ impl Run {
         recipe: &Recipe,
         mut report: impl FnMut(&Event) -> ControlFlow<()>,
     ) -> Result<Summary> {
-        let record = self.record_for(model.config(), dataset, recipe)?;
-        self.train_as(&Team::alone(), model, dataset, record, &mut report)
-    }
-
-    /// Returns the run as it is to go on with these, or refuses them. It needs no model on a device.
-    pub(super) fn record_for(&self, shape: &Config, dataset: &Dataset, recipe: &Recipe) -> Result<RunRecord> {
         recipe.check()?;
         if recipe.patience.is_some() && dataset.split(SplitName::Valid).is_none() {
             return Err(Error::inapplicable("training", "patience", "it needs validation text, and the data has none"));
         }
-        let mut record = RunRecord {
-            shape: shape.clone(),
-            recipe: recipe.clone(),
-            data: DataIdentity::of(dataset),
-            position: Position::default(),
-            origin: None,
-        };
-        let Some(saved) = self.saved() else { return Ok(record) };
-        if let Some(conflict) = saved.conflict_with(shape, dataset, recipe) {
-            return Err(Error::CannotResume { folder: self.folder().to_owned(), conflict });
+        let origin = self.saved().map(|saved| saved.origin.clone()).unwrap_or_default();
+        let mut record = RunRecord::new(model.config().clone(), recipe.clone(), dataset, origin);
+        if let Some(saved) = self.saved() {
+            record.go_on_from(saved).map_err(Error::cannot_resume(self.folder()))?;
         }
-        record.position = saved.position;
-        record.origin.clone_from(&saved.origin);
-        if recipe.lr != saved.recipe.lr {
-            record.position.plateaus.restore_the_rate();
-        }
-        Ok(record)
+        self.train_as(&Team::alone(), model, (dataset, None), record, &mut report)
     }
 
-    /// Trains as one rank of a job. If any rank's `report` breaks, all stop at the same step.
+    /// Trains as one rank of a job, on the dataset that came from `path`. If any rank's `report` breaks, all stop at the same step.
     pub(super) fn train_as(
         self,
         team: &Arc<Team>,
         model: &mut Model,
-        dataset: &Dataset,
+        (dataset, path): (&Dataset, Option<&Path>),
         record: RunRecord,
         report: &mut dyn FnMut(&Event) -> ControlFlow<()>,
     ) -> Result<Summary> {
         dataset.train().check_vocabulary(model.vocabulary())?;
-        Trainer::new(&self.folder, team, self.checkpoint, model, dataset, record, report)?.run()
+        let _limit = model.engine().limit_threads()?;
+        let journal = Journal::new(&self.folder, team, self.saved().cloned(), model, dataset, path)?;
+        Trainer::new(journal, team, self.checkpoint, model, dataset, record, report)?.run()
     }
 }
 
@@ -156,9 +132,4 @@ impl fmt::Debug for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Run").field("folder", &self.folder()).finish_non_exhaustive()
     }
-}
-
-fn open_checkpoint(folder: &Path) -> Result<Option<Checkpoint>> {
-    let path = folder.join(CHECKPOINT);
-    path.exists().then(|| Checkpoint::open(&path)).transpose()
 }

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::checkpoint::CHECKPOINT;
 use super::fit::{Needs, check_fit};
-use super::folder::CHECKPOINT;
 use super::parts::Divider;
-use super::trainer::MOST_BAD_STEPS_IN_A_ROW;
+use super::policy::MOST_BAD_STEPS_IN_A_ROW;
 use super::*;
 use crate::backend::Room;
 use crate::data::{Batch, Batches, Cursor, Dataset, Mode, NO_TARGET, SplitName, Vocabulary};
@@ -123,7 +123,7 @@ fn a_step_in_flight_changes_nothing() {
 fn assert_that_interruptions_change_nothing(layers: &Layers, recipe: &Recipe) {
     let scratch = tempfile::tempdir().unwrap();
     let dataset = dataset(true);
-    let [whole, broken] = ["whole", "broken"].map(|name| scratch.path().join(name));
+    let [whole, broken] = ["whole/run", "broken/run"].map(|name| scratch.path().join(name));
     train(&whole, &mut model(&dataset, layers.clone()), &dataset, recipe).unwrap();
     let mut sessions = 0;
     loop {
@@ -260,15 +260,6 @@ fn a_folder_takes_one_run_at_a_time_and_an_unused_one_vanishes() {
     assert!(Run::resume(first.folder()).unwrap_err().to_string().contains("another job is training into it"));
     drop((second, first));
     assert!(!parent.exists());
-}
-
-#[test]
-fn every_preset_has_a_sound_recipe() {
-    for preset in crate::Preset::all() {
-        Recipe::for_preset(preset.name).unwrap().check().unwrap();
-    }
-    assert_eq!(Recipe::for_preset("GCNN-8B").unwrap().mode, Mode::Sentence);
-    assert!(Recipe::for_preset("gcnn-15").is_err());
 }
 
 #[test]

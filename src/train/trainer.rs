@@ -1,72 +1,44 @@
-//! The training loop.
+//! The training loop. It does what [`policy`] says, and records what it sees.
 //!
 //! One step is in flight while the next is built and submitted, so the device never waits for the host. That changes no
 //! bits: the host needs no step's result to build the next, and the loop drains before it validates or saves.
 //!
 //! Every rank runs this loop on the same batches and takes its share of each. All see the same losses, so they decide
-//! alike, except where clocks and signals come in: on those they agree after each step. Only rank 0 writes.
-
-mod saving;
+//! alike, except where clocks and signals come in: on those they agree after each action.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::checkpoint::Checkpoint;
 use super::events::{Ending, Event, Summary};
-use super::folder::{CURVE, RunFolder};
 use super::health::{Condition, Health, Sample, is_milestone};
-use super::metrics::{Metrics, StepMetrics, Validation};
+use super::journal::Journal;
+use super::metrics::{StepMetrics, Validation};
 use super::pace::{Effort, Pace};
-use super::parts::Divider;
-use super::record::{Best, OwedValidation, RunRecord};
+use super::policy::{self, Action, MOST_BAD_STEPS_IN_A_ROW, Observation};
+use super::record::{Best, Origin, OwedValidation, RunRecord};
+use super::stepper::Stepper;
 use super::validation::validation_loss;
-use crate::backend::{Carried, Engine, Part, flops};
-use crate::data::{Batch, Batches, Dataset, Order, SplitName};
+use crate::backend::{Engine, flops};
+use crate::data::{Dataset, SplitName};
 use crate::error::{Error, Result, ensure};
-use crate::model::{Model, Provenance};
+use crate::model::{Model, Provenance, WEIGHTS};
 use crate::ranks::Team;
 
-const SAVE_INTERVAL: Duration = Duration::from_secs(15 * 60);
-/// This many steps in a row that are not finite end training. As many with a hopeless loss have the weights examined.
-pub(super) const MOST_BAD_STEPS_IN_A_ROW: u64 = 20;
-
 pub(super) struct Trainer<'a> {
-    folder: &'a RunFolder,
     team: &'a Team,
     model: &'a mut Model,
     dataset: &'a Dataset,
     report: &'a mut dyn FnMut(&Event) -> ControlFlow<()>,
     /// The run as it stands after the last submitted step.
     record: RunRecord,
-    /// The run as its checkpoint has it.
-    saved: Option<RunRecord>,
-    resumed_from: Option<u64>,
-    fine_tunes: bool,
-
-    batches: Batches<'a>,
-    last_step: u64,
-    batch: Batch,
-    divider: Divider,
-    part: Batch,
-    /// Each lane's recurrent state, if state carries from one batch to the next. Only this rank's are up to date.
-    lanes: Option<Vec<Option<Carried>>>,
+    seen: Observation,
+    stepper: Stepper<'a>,
     in_flight: VecDeque<Submitted>,
-
     sample: Sample,
-    hopeless_in_a_row: u64,
-    /// Whether the next save must write the model as well as the checkpoint.
-    model_is_due: bool,
-    /// Whether an error would leave every rank with the weights that `record` describes, and able to save them.
-    can_be_rescued: bool,
-
-    /// The metrics are opened with the first write, so that a finished run changes nothing.
-    metrics: Option<Metrics>,
+    journal: Journal<'a>,
     pace: Pace,
-    last_save: Instant,
-    interval_has_passed: bool,
-    interrupted: bool,
 }
 
 /// A step that has not been collected.
@@ -78,9 +50,23 @@ struct Submitted {
     is_last: bool,
 }
 
+/// An error, by whom it has struck. That decides whether the weights can still be saved.
+enum Failure {
+    /// Any other ranks would be left waiting in the next exchange.
+    ThisRank(Error),
+    AllRanks(Error),
+    Device(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        Failure::ThisRank(error)
+    }
+}
+
 impl<'a> Trainer<'a> {
     pub fn new(
-        folder: &'a RunFolder,
+        journal: Journal<'a>,
         team: &'a Arc<Team>,
         checkpoint: Option<Checkpoint>,
         model: &'a mut Model,
@@ -92,14 +78,11 @@ impl<'a> Trainer<'a> {
         let recipe = &record.recipe;
         model.set_mode(recipe.mode);
         let engine = model.engine();
-        let order = recipe.order(engine.network());
-        let batches = Batches::new(dataset.train(), order, recipe.batch_tokens, recipe.seed)?;
-        let divider = Divider::new(engine.network(), &batches, order, team.size, recipe.accumulate)?;
-
-        let mut lanes = Vec::new();
+        let mut stepper = Stepper::new(engine.network(), dataset, recipe, team.size)?;
         if let Some(checkpoint) = &checkpoint {
             checkpoint.keep_tuning(engine)?;
-            lanes = checkpoint.restore(engine)?;
+            let lanes = checkpoint.restore(engine)?;
+            stepper.lanes = stepper.lanes.and(Some(lanes));
         } else {
             if provenance == Provenance::New {
                 engine.initialize(recipe.seed, recipe.dropout)?;
@@ -111,269 +94,204 @@ impl<'a> Trainer<'a> {
         engine.steps = record.position.step;
         engine.join(team)?;
 
-        let sample = Sample::draw(&batches)?;
-        let steps_in_epochs = recipe.epochs.map(|epochs| Ok::<_, Error>(epochs.saturating_mul(batches.count(0)?)));
-        let last_step = steps_in_epochs.transpose()?.into_iter().chain(recipe.steps).min().unwrap_or(u64::MAX);
-        let saved = checkpoint.map(|checkpoint| checkpoint.record().clone());
-        Ok(Trainer {
-            folder,
-            team,
-            model,
-            dataset,
-            report,
-            record,
-            resumed_from: saved.as_ref().map(|saved| saved.position.step),
-            fine_tunes: saved.is_none() && provenance == Provenance::Loaded,
-            saved,
-            batches,
-            last_step,
-            batch: Batch::new(),
-            divider,
-            part: Batch::new(),
-            lanes: matches!(order, Order::Lanes { .. }).then_some(lanes),
-            in_flight: VecDeque::new(),
-            sample,
-            hopeless_in_a_row: 0,
-            model_is_due: false,
-            // One rank's error would leave the others waiting in the next exchange.
-            can_be_rescued: team.size == 1,
-            metrics: None,
-            pace: Pace::new(),
-            last_save: Instant::now(),
-            interval_has_passed: false,
-            interrupted: false,
-        })
+        let sample = Sample::draw(&stepper.batches)?;
+        let steps_in_epochs =
+            recipe.epochs.map(|epochs| Ok::<_, Error>(epochs.saturating_mul(stepper.batches.count(0)?)));
+        let pace = Pace::new(steps_in_epochs.transpose()?.into_iter().chain(recipe.steps).min().unwrap_or(u64::MAX));
+        let (seen, in_flight) = Default::default();
+        let mut trainer =
+            Trainer { team, model, dataset, report, record, seen, stepper, in_flight, sample, journal, pace };
+        if checkpoint.is_none() && provenance == Provenance::Loaded {
+            // The start of a fine-tuning is the run's model until a step does better.
+            trainer.record.position.start_loss = Some(trainer.sample_loss()?);
+            trainer.owe_validation(OwedValidation { epoch: 0, steers: true });
+        }
+        Ok(trainer)
     }
 
     pub fn run(mut self) -> Result<Summary> {
-        let was_a_run = self.folder.is_run();
-        if let Err(error) = self.train() {
-            self.salvage(&error, was_a_run);
-            return Err(error);
-        }
+        let resumed_from = self.journal.saved_step();
+        self.train().map_err(|failure| self.salvage(failure))?;
         // The run stands where its checkpoint does, which after an interruption may be before the last step.
-        let position = self.saved.as_ref().map(|saved| saved.position).unwrap_or_default();
+        let position = self.journal.saved.map(|saved| saved.position).unwrap_or_default();
         let ending = self.record.ending().filter(|_| self.record.position.owed_validation.is_none());
         Ok(Summary {
             ending: ending.unwrap_or(Ending::Interrupted),
             steps: position.step,
             skipped_steps: position.skipped,
-            resumed_from: self.resumed_from,
-            model_step: position.model_step(),
+            resumed_from,
+            model_step: position.model_step.unwrap_or(0),
             valid_perplexity: position.best.map(|best| best.loss.exp()),
         })
     }
 
-    fn train(&mut self) -> Result<()> {
-        let lost_model = self.replace_missing_model()?;
+    fn train(&mut self) -> Result<(), Failure> {
+        let mut action = self.start()?;
+        loop {
+            match action {
+                Action::Step => self.step()?,
+                Action::Examine => self.examine()?,
+                Action::Validate { may_be_best } => self.validate(may_be_best)?,
+                Action::Save { as_model } => self.journal.flush().and_then(|()| self.save(as_model))?,
+                Action::Diverge => return Err(self.diverged(self.health().symptom(self.examined_loss())).into()),
+                Action::Stop => return Ok(()),
+            }
+            action = self.next_action()?;
+        }
+    }
+
+    /// An interruption of any rank is one of all, and rank 0's clock decides when to save.
+    fn next_action(&mut self) -> Result<Action> {
+        let own = (self.seen.is_interrupted, self.journal.interval_has_passed());
+        let (interruptions, intervals): (Vec<bool>, Vec<bool>) = self.team.exchange(own)?.into_iter().unzip();
+        self.seen.is_interrupted = interruptions.contains(&true);
+        self.seen.interval_has_passed = intervals[0];
+        Ok(policy::next(&self.record, self.journal.saved.as_ref(), &self.seen, self.health()))
+    }
+
+    /// Returns the first action. A run that is finished stops without a write or an event.
+    fn start(&mut self) -> Result<Action> {
+        let lost_model = self.look_for_the_model()?;
+        let has_ended = self.record.ending().is_some();
         // A limit that has been lowered ends the run at its checkpoint, with the validation that every end has.
-        if self.record.ending().is_some() && self.saved.as_ref().is_some_and(|saved| saved.ending().is_none()) {
+        if lost_model.is_some()
+            || (has_ended && self.journal.saved.as_ref().is_some_and(|saved| saved.ending().is_none()))
+        {
             self.owe_last_validation();
         }
-        if self.record.ending().is_some() && !self.has_arrears() {
-            return Ok(());
+        if has_ended && lost_model.is_none() && self.record.position.owed_validation.is_none() {
+            return Ok(Action::Stop);
         }
-        // The recipe is written before the first step, so that a kill at any moment leaves the run that was started.
-        self.log(|_| Ok(()))?;
+        self.journal.begin(&self.record)?;
         let first_loss = self.sample_loss()?;
         if first_loss.is_finite() {
             self.record.position.lowest_loss.get_or_insert(first_loss);
         }
         let lr = self.record.next_rate(self.dataset.train().tokens());
-        self.tell(Event::Started { step: self.record.position.step, last_step: self.last_step, lr });
+        self.tell(Event::Started { step: self.record.position.step, last_step: self.pace.last_step, lr });
         if let Some(step) = lost_model {
             self.tell(Event::ModelLost { step });
         }
-        if self.fine_tunes {
-            self.record.position.start_loss = Some(first_loss);
-            self.model_is_due = true;
-            self.owe_validation(OwedValidation { epoch: 0, steers: true });
-        }
-        if self.has_arrears() && self.pause()?.is_break() {
-            return Ok(());
-        }
-        self.take_steps()
+        self.next_action()
     }
 
-    /// Returns whether the present weights have yet to be validated, or saved as the model.
-    fn has_arrears(&self) -> bool {
-        self.model_is_due || self.record.position.owed_validation.is_some()
+    /// Sees to it that a resumed run has a model, which a kill during its first save or a deletion may have taken.
+    /// If the checkpoint's weights are not that model's, they are to take its place, and its step is returned.
+    fn look_for_the_model(&mut self) -> Result<Option<u64>> {
+        let Some(model_step) = self.record.position.model_step else { return Ok(None) };
+        let folder = self.journal.folder();
+        let has_weights = self.team.broadcast(self.team.leads().then(|| folder.join(WEIGHTS).exists()))?;
+        if !has_weights && model_step != self.record.position.step {
+            (self.record.position.best, self.record.position.model_step) = (None, None);
+            return Ok(Some(model_step));
+        }
+        if self.team.leads() && has_weights {
+            // This also refuses damaged weights, which must not be reported as the run's result.
+            self.model.description().complete(folder)?;
+        } else if self.team.leads() {
+            self.model.save(folder)?;
+        }
+        Ok(None)
     }
 
-    fn take_steps(&mut self) -> Result<()> {
-        self.pace.lap();
-        loop {
-            self.submit()?;
-            if self.in_flight.len() > 1 {
-                self.collect()?;
+    fn step(&mut self) -> Result<(), Failure> {
+        if self.seen.sample_loss.take().is_some() {
+            // Weights that could not be saved, or that looked hopeless and were not, get a rest before the next look.
+            if self.seen.interval_has_passed {
+                self.journal.restart_interval();
             }
-            self.agree()?;
-            if self.verdict_is_due() || self.save_is_due() {
-                self.collect()?;
-                if self.pause()?.is_break() {
-                    return Ok(());
-                }
-                self.pace.lap();
+            if self.seen.hopeless_steps_in_a_row >= MOST_BAD_STEPS_IN_A_ROW {
+                self.seen.hopeless_steps_in_a_row = 0;
             }
         }
+        if self.in_flight.is_empty() {
+            self.pace.lap();
+        }
+        self.submit()?;
+        if self.in_flight.len() > 1 { self.collect() } else { Ok(()) }
     }
 
-    /// Returns whether hopeless weights end the run at this step. That does not depend on when it is saved.
-    fn verdict_is_due(&self) -> bool {
-        let looks_diverged = self.hopeless_in_a_row >= MOST_BAD_STEPS_IN_A_ROW;
-        self.has_arrears()
-            || self.record.ending().is_some()
-            || is_milestone(self.record.position.step)
-            || looks_diverged
-    }
-
-    /// Starts the next step. If that fails, the record and the lanes are still those of the step before.
-    fn submit(&mut self) -> Result<()> {
+    /// Starts the next step. If that fails, the record is still that of the step before.
+    fn submit(&mut self) -> Result<(), Failure> {
         let cursor = self.record.position.cursor;
         // Every rank builds the whole batch, so all meet damaged data at the same step.
-        let next = self.batches.fill(cursor, &mut self.batch).inspect_err(|_| self.can_be_rescued = true)?;
-        let mut lanes = self.lanes.clone();
-        if let Some(lanes) = &mut lanes {
-            if cursor.index == 0 {
-                lanes.clear();
-            }
-            lanes.resize(self.batch.segments.len(), None);
-        }
+        let next = self.stepper.fill(cursor).map_err(Failure::AllRanks)?;
         let lr = self.record.next_rate(self.dataset.train().tokens());
-        let targets = self.batch.target_count();
-        let passes = self.divider.passes(&self.batch);
-        for pass in 0..passes {
-            let segments = self.divider.fill(&self.batch, self.team.rank, pass, &mut self.part);
-            let states: &mut [_] = match &mut lanes {
-                Some(_) if segments.is_empty() => &mut [None],
-                Some(lanes) => &mut lanes[segments],
-                None => &mut [],
-            };
-            let part = Part { targets, is_first: pass == 0, is_last: pass + 1 == passes };
-            self.model.engine().submit(&self.part, states, &self.record.recipe.step(lr), part)?;
-        }
+        self.stepper.submit(self.model.engine(), self.team, cursor, &self.record.recipe.step(lr))?;
 
-        self.lanes = lanes;
+        let tokens = self.stepper.batch.target_count() as u64;
         let position = &mut self.record.position;
         position.step += 1;
         position.cursor = next;
-        position.tokens += targets as u64;
+        position.tokens += tokens;
         let step = position.step;
         let is_last = self.record.ending().is_some();
-        let is_regular = match self.record.recipe.valid_every {
-            Some(every) => step.is_multiple_of(every),
-            None => next.epoch != cursor.epoch,
-        };
+        let is_regular =
+            self.record.recipe.valid_every.map_or(next.epoch != cursor.epoch, |every| step.is_multiple_of(every));
         if is_regular || is_last {
             self.owe_validation(OwedValidation { epoch: cursor.epoch + 1, steers: is_regular });
         }
-        let flops = flops::training(self.model.engine().network(), &self.batch) as f64;
-        let effort = Effort { tokens: targets as u64, flops, time: self.pace.lap() };
+        let flops = flops::training(self.model.engine().network(), &self.stepper.batch) as f64;
+        let effort = Effort { tokens, flops, time: self.pace.lap() };
         self.in_flight.push_back(Submitted { step, lr, effort, is_last });
         Ok(())
     }
 
-    fn owe_validation(&mut self, validation: OwedValidation) {
-        if self.dataset.split(SplitName::Valid).is_some() {
-            self.record.position.owed_validation = Some(validation);
-        }
-    }
-
-    fn owe_last_validation(&mut self) {
-        let position = &self.record.position;
-        if position.owed_validation.is_none() {
-            let epoch = position.cursor.epoch + u64::from(position.cursor.index > 0);
-            self.owe_validation(OwedValidation { epoch, steers: false });
-        }
-    }
-
-    /// Waits for the oldest step in flight, and reports it.
-    fn collect(&mut self) -> Result<()> {
-        let Submitted { step, lr, effort, is_last } = self.in_flight.pop_front().expect("a step is in flight");
-        let result = self.model.engine().collect().inspect_err(|_| self.can_be_rescued = false)?;
+    /// Waits for the oldest step in flight, if there is one, and reports it.
+    fn collect(&mut self) -> Result<(), Failure> {
+        let Some(Submitted { step, lr, effort, is_last }) = self.in_flight.pop_front() else { return Ok(()) };
+        let result = self.model.engine().collect().map_err(Failure::Device)?;
         let position = &mut self.record.position;
         position.skipped += u64::from(!result.applied);
         position.skipped_in_a_row = if result.applied { 0 } else { position.skipped_in_a_row + 1 };
-        self.hopeless_in_a_row = if self.health().is_hopeless(result.loss) { self.hopeless_in_a_row + 1 } else { 0 };
+        let is_hopeless = self.health().is_hopeless(result.loss);
+        self.seen.hopeless_steps_in_a_row = if is_hopeless { self.seen.hopeless_steps_in_a_row + 1 } else { 0 };
 
         let is_logged = is_last || step.is_multiple_of(self.record.recipe.log_every);
         let (tokens_per_second, tflops) = self.pace.add(effort, is_logged);
         let measured =
             StepMetrics { step, loss: result.loss, grad_norm: result.grad_norm, lr, tokens_per_second, tflops };
         if is_logged {
-            self.log(|metrics| metrics.log_step(&measured))?;
+            self.journal.log(|metrics| metrics.log_step(&measured))?;
         }
         self.tell(Event::Stepped(measured));
-        if let Some(step_time) = self.pace.take_estimate() {
-            let steps_left = self.last_step.saturating_sub(step);
-            self.tell(Event::Estimated { seconds: step_time.as_secs_f64() * steps_left as f64 });
+        if let Some(seconds) = self.pace.take_estimate(step) {
+            self.tell(Event::Estimated { seconds });
         }
-
         if self.record.position.skipped_in_a_row >= MOST_BAD_STEPS_IN_A_ROW {
             let symptom =
                 format!("the loss or its gradient was not finite for {MOST_BAD_STEPS_IN_A_ROW} steps in a row");
-            return Err(self.diverged(step, symptom));
+            return Err(self.diverged(symptom).into());
         }
         Ok(())
     }
 
-    /// Examines, validates and saves the weights, as far as each is due. No step is in flight.
-    fn pause(&mut self) -> Result<ControlFlow<()>> {
-        let step = self.record.position.step;
-        self.agree()?;
+    fn examine(&mut self) -> Result<(), Failure> {
+        self.collect()?;
         let loss = self.sample_loss()?;
-        let condition = self.health().judge(loss);
-        if self.verdict_is_due() {
-            self.hopeless_in_a_row = 0;
-            if condition == Condition::Hopeless {
-                return Err(self.diverged(step, self.health().symptom(loss)));
-            }
+        self.seen.sample_loss = Some(loss);
+        let position = &mut self.record.position;
+        if is_milestone(position.step) {
+            position.lowest_loss = position.lowest_loss.map(|lowest| lowest.min(loss));
         }
-        if is_milestone(step) {
-            let lowest = &mut self.record.position.lowest_loss;
-            *lowest = lowest.map(|lowest| lowest.min(loss));
-        }
-        let validates = self.record.position.owed_validation.is_some() && !self.interrupted;
-        if validates {
-            self.validate(condition)?;
-        }
-        self.agree()?;
-
-        let has_ended = self.record.ending().is_some();
-        let flow = if has_ended || self.interrupted { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
-        if condition != Condition::Sound {
-            // The next try at saving is an interval away, and not after every step.
-            self.last_save = Instant::now();
-            return if has_ended { Err(self.diverged(step, self.health().symptom(loss))) } else { Ok(flow) };
-        }
-        // A new best model comes with a checkpoint, which is what remembers that it is the best.
-        let saves = self.model_is_due || has_ended || self.save_is_due();
-        if validates || saves {
-            let curve = self.folder.path().join(CURVE);
-            self.log(|metrics| metrics.plot(&curve))?;
-        }
-        if saves {
-            self.log(|metrics| metrics.sync())?;
-            self.save(loss)?;
-        }
-        Ok(flow)
+        Ok(())
     }
 
-    /// Makes the validation that is owed, if any. An interruption leaves it owed.
-    fn validate(&mut self, condition: Condition) -> Result<()> {
-        let Some(OwedValidation { epoch, steers }) = self.record.position.owed_validation else { return Ok(()) };
+    /// Makes the validation that is owed. An interruption leaves it owed.
+    fn validate(&mut self, may_be_best: bool) -> Result<()> {
+        let OwedValidation { epoch, steers } = self.record.position.owed_validation.expect("one is owed");
         let split = self.dataset.split(SplitName::Valid).expect("only data that has validation text owes any");
         let mut progress = |lines| (self.report)(&Event::Validating { lines });
         let Some(loss) = validation_loss(self.model, split, &self.record.recipe, self.team, &mut progress)? else {
-            self.interrupted = true;
+            self.seen.is_interrupted = true;
             return Ok(());
         };
-        let step = self.record.position.step;
         if !loss.exp().is_finite() {
-            return Err(self.diverged(step, "the validation perplexity is not finite".to_owned()));
+            return Err(self.diverged("the validation perplexity is not finite".to_owned()));
         }
+        let step = self.record.position.step;
         let validation = Validation { step, epoch, valid_loss: loss, valid_perplexity: loss.exp() };
-        self.log(|metrics| metrics.log_validation(&validation))?;
+        self.journal.log(|metrics| metrics.log_validation(&validation))?;
         self.tell(Event::Validated(validation));
 
         let position = &mut self.record.position;
@@ -381,11 +299,67 @@ impl<'a> Trainer<'a> {
         if steers {
             position.plateaus.observe(loss);
         }
-        if condition == Condition::Sound && position.best.is_none_or(|best| loss < best.loss) {
+        if may_be_best && position.best.is_none_or(|best| loss < best.loss) {
             position.best = Some(Best { step, loss });
-            self.model_is_due = true;
+            // The save that follows brings the plot up to date.
+            return Ok(());
         }
-        Ok(())
+        self.journal.flush()
+    }
+
+    fn save(&mut self, as_model: bool) -> Result<()> {
+        if as_model {
+            self.record.position.model_step = Some(self.record.position.step);
+            self.record.position.model_loss = self.seen.sample_loss;
+        }
+        let lanes = self.stepper.gather_lanes(self.model.engine(), self.team)?;
+        self.journal.save(&self.record, self.model, lanes)
+    }
+
+    /// Keeps what can be kept, and returns the error. Further errors are ignored, since the first is the one to report.
+    fn salvage(&mut self, failure: Failure) -> Error {
+        let (error, mut can_save) = match failure {
+            Failure::ThisRank(error) => (error, self.team.size == 1),
+            Failure::AllRanks(error) => (error, true),
+            Failure::Device(error) => (error, false),
+        };
+        // The caller gets its model back with nothing left on the device.
+        while !self.in_flight.is_empty() {
+            can_save &= !matches!(self.collect(), Err(Failure::Device(_)));
+        }
+        can_save &= self.model.engine().abandon_step().is_ok();
+
+        let has_diverged = matches!(error, Error::Diverged { .. });
+        let has_unsaved_steps = self.record.position.step > self.journal.saved_step().unwrap_or(0);
+        if has_unsaved_steps && can_save && !has_diverged && self.rescue().unwrap_or(false) {
+            self.tell(Event::Rescued { step: self.record.position.step });
+        } else {
+            let _ = self.journal.close_after_error(&self.record, has_diverged);
+        }
+        error
+    }
+
+    /// Saves the present weights if they are sound, and returns whether they were.
+    fn rescue(&mut self) -> Result<bool> {
+        let loss = self.sample_loss()?;
+        if self.health().judge(loss) != Condition::Sound {
+            return Ok(false);
+        }
+        self.seen.sample_loss = Some(loss);
+        // The metrics may be the very thing that failed.
+        let _ = self.journal.flush();
+        self.save(policy::is_the_model(&self.record.position, loss, self.health())).map(|()| true)
+    }
+
+    fn owe_validation(&mut self, validation: OwedValidation) {
+        if self.dataset.split(SplitName::Valid).is_some() {
+            self.record.position.owed_validation.get_or_insert(validation);
+        }
+    }
+
+    fn owe_last_validation(&mut self) {
+        let cursor = self.record.position.cursor;
+        self.owe_validation(OwedValidation { epoch: cursor.epoch + u64::from(cursor.index > 0), steers: false });
     }
 
     fn health(&self) -> Health {
@@ -393,51 +367,26 @@ impl<'a> Trainer<'a> {
     }
 
     fn sample_loss(&mut self) -> Result<f64> {
-        self.sample.loss(self.model.engine(), &self.divider, self.team)
+        self.sample.loss(self.model.engine(), &self.stepper.divider, self.team)
     }
 
-    fn diverged(&self, step: u64, symptom: String) -> Error {
-        let saved_step = self.saved.as_ref().map(|saved| saved.position.step);
-        Error::Diverged { step, lr: self.record.recipe.lr, symptom, saved_step }
+    fn examined_loss(&self) -> f64 {
+        self.seen.sample_loss.expect("the weights have been examined")
     }
 
-    /// Writes to the metrics, on rank 0.
-    fn log(&mut self, write: impl FnOnce(&mut Metrics) -> Result<()>) -> Result<()> {
-        if !self.team.leads() {
-            return Ok(());
-        }
-        let metrics = match self.metrics.take() {
-            Some(metrics) => metrics,
-            None => self.folder.begin(&self.record, self.resumed_from)?,
-        };
-        write(self.metrics.insert(metrics))
-    }
-
-    /// An interruption of any rank is one of all, and rank 0's clock decides when to save.
-    fn agree(&mut self) -> Result<()> {
-        let own = (self.interrupted, self.last_save.elapsed() >= SAVE_INTERVAL);
-        let (interruptions, intervals): (Vec<bool>, Vec<bool>) = self.team.exchange(own)?.into_iter().unzip();
-        self.interrupted = interruptions.contains(&true);
-        self.interval_has_passed = intervals[0];
-        Ok(())
+    fn diverged(&self, symptom: String) -> Error {
+        let step = self.record.position.step - self.in_flight.len() as u64;
+        Error::Diverged { step, lr: self.record.recipe.lr, symptom, saved_step: self.journal.saved_step() }
     }
 
     fn tell(&mut self, event: Event) {
-        self.interrupted |= (self.report)(&event).is_break();
-    }
-
-    fn save_is_due(&self) -> bool {
-        let is_scheduled = match self.record.recipe.save_every {
-            Some(every) => self.record.position.step.is_multiple_of(every),
-            None => self.interval_has_passed,
-        };
-        is_scheduled || self.interrupted
+        self.seen.is_interrupted |= (self.report)(&event).is_break();
     }
 }
 
 fn check_that_ranks_are_alike(team: &Team, record: &RunRecord, engine: &Engine) -> Result<()> {
     // The origin holds paths, which may differ between machines.
-    let record = RunRecord { origin: None, ..record.clone() };
+    let record = RunRecord { origin: Origin::default(), ..record.clone() };
     let tuning = engine.tuning().map(|table| table.hash());
     let jobs = team.exchange((env!("CARGO_PKG_VERSION").to_owned(), serde_json::json!(record), tuning))?;
     for (rank, job) in jobs.iter().enumerate() {

@@ -3,12 +3,12 @@
 use std::ops::ControlFlow;
 
 use super::parts::share;
-use super::recipe::Recipe;
 use crate::data::{Mode, Split};
 use crate::error::{Error, Result};
 use crate::infer::Scoring;
 use crate::model::Model;
 use crate::ranks::Team;
+use crate::settings::Recipe;
 use crate::tape::Network;
 
 /// A batch of this many tokens takes little memory beside any model, and smaller ones would only be slow.

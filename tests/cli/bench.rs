@@ -150,7 +150,7 @@ fn a_record_names_the_build_the_shape_that_ran_and_the_spread() {
         scratch.run(&format!("bench train {subject} {flags}")).record()
     };
     let changed = record("--embed 8 --layers [(16,3)] --vocab-size 50 --gate gtu");
-    assert_eq!(changed["model"], "embedding 8, layers [(16,3)], gtu");
+    assert_eq!(changed["model"], "embedding 8, layers [(16,3)], cutoffs none, gate gtu");
     assert_eq!((&changed["preset"], &changed["shape"]["embed"]), (&Value::Null, &json!(8)));
     assert!(number(&changed["spread"]) > 0.0 && changed["device_name"].is_string());
     assert_eq!(changed["commit"].as_str().unwrap_or_default(), env!("GCNN_COMMIT"));

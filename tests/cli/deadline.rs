@@ -1,6 +1,6 @@
-//! `--time`, and the recipe of a run without flags. No test here depends on how fast the machine is.
+//! `--time`. No test here depends on how fast the machine is.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::runs::{QUICK, metrics, scratch, snapshot};
 use crate::scratch::Scratch;
@@ -49,21 +49,4 @@ fn a_second_length_is_refused() {
     scratch.run("train text --time 10").misused("90s, 10m or 1h30m");
     scratch.run(&format!("train text --out run --steps 1 {QUICK}")).succeeded();
     scratch.run("train text --out run --resume --time 1m").refused("the run has a length already");
-}
-
-#[test]
-fn a_rate_or_a_momentum_without_an_optimizer_is_the_papers() {
-    let scratch = scratch();
-    for (run, flags, optimizer, is_projected) in [
-        ("plain", "", "muon", true),
-        ("rate", "--lr 0.5", "nesterov", false),
-        ("momentum", "--momentum 0.5", "nesterov", false),
-        ("named", "--optimizer adamw --lr 0.001", "adamw", true),
-        ("preset", "--preset ptb-fast --lr 0.001", "muon", true),
-    ] {
-        scratch.run(&format!("train text --out {run} --steps 1 {flags}")).succeeded();
-        assert_eq!(recipe(&scratch, run)["optimizer"], json!(optimizer), "{flags}");
-        let shape = scratch.json(&format!("{run}/config.json"))["shape"].to_string();
-        assert_eq!(shape.contains("P("), is_projected, "{flags}");
-    }
 }

@@ -52,7 +52,7 @@ fn bad_input_is_refused_before_the_model_loads() {
         ("latin1.txt", "latin1.txt: line 2 is not UTF-8"),
         ("other", "another vocabulary"),
         ("data --split valid", "has no valid split"),
-        ("text.txt --split test", "--split cannot be used here: it needs a folder"),
+        ("text.txt --split test", "text.txt: has no test split"),
         ("model", "not a prepared folder"),
         ("text.txt --batch-tokens 0", "--batch-tokens must be 1 to"),
     ] {

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::runs::scratch;
 use crate::scratch::{Scratch, assert_close};
 
-const TRAIN: &str = "train text --embed 8 --window 16 --batch-tokens 64 --steps 3 --threads 1";
+const TRAIN: &str = "train text --preset small --embed 8 --batch-tokens 64 --steps 3 --threads 1";
 
 fn scores(scratch: &Scratch, model: &str, text: &str) -> Value {
     let records = scratch.run(&format!("score {model} {text} --precision f32 --json")).records();

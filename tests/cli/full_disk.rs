@@ -21,7 +21,7 @@ fn a_run_stops_with_a_message_keeps_what_it_had_and_resumes_to_the_same_bits() {
     // A run writes these in the order of their sizes, so each in turn is the first to fail.
     for (bytes, file) in [
         (0, "recipe.json"),
-        (size("metrics.jsonl") + 600, "events.out.tfevents"),
+        (size("recipe.json").max(size("metrics.jsonl")) + 600, "events.out.tfevents"),
         (size("loss.svg") - 600, "loss.svg"),
         (size("model.safetensors") - 600, "model.safetensors"),
         (checkpoint.len() - 600, "checkpoint.safetensors"),

@@ -14,6 +14,14 @@ fn a_preset_is_counted_on_its_benchmarks_vocabulary() {
 }
 
 #[test]
+fn shape_flags_change_the_preset() {
+    let softmax = 2001 * 64 + 16 * 64 + 8000 * 16;
+    let info = Scratch::new().run("info --lstm 64 --json").record();
+    assert_eq!(info["parameters"], 10_000 * 128 + 4 * 64 * (128 + 64 + 2) + softmax);
+    assert_eq!(Scratch::new().run("info ptb --gate relu --json").record()["gate"], "relu");
+}
+
+#[test]
 fn anything_else_is_refused_with_the_presets_names() {
     let scratch = Scratch::new();
     scratch.run("info gcnn-15").refused("does not exist, and is none of the presets tiny, small, ptb, ptb-fast");

@@ -3,7 +3,7 @@
 use crate::runs::{QUICK, scratch};
 
 #[test]
-fn only_a_launcher_or_gpus_rules_out_the_cpu() {
+fn only_several_ranks_or_gpus_rule_out_the_cpu() {
     let scratch = scratch();
     let run = |environment: &str, flags: &str| {
         let mut command = scratch.command(&format!("train text --steps 1 {QUICK} {flags}"));
@@ -15,7 +15,7 @@ fn only_a_launcher_or_gpus_rules_out_the_cpu() {
         (sbatch, "", 0, "device: cpu"),
         ("RANK=0 WORLD_SIZE=1", "--device cpu", 0, "device: cpu"),
         (&format!("{sbatch} SLURM_STEP_ID=0"), "", 1, "every rank needs a GPU"),
-        ("RANK=0 WORLD_SIZE=1", "", 1, "every rank needs a GPU"),
+        ("SLURM_NTASKS=1 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_ID=0", "", 0, "device: cpu"),
         ("", "--gpus 1", 1, "every rank needs a GPU"),
         ("", "--gpus 2 --device cpu", 1, "--device cannot be used here: 2 ranks cannot share cpu"),
         ("", "--gpus 0", 2, "--gpus"),

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::scratch::{Scratch, assert_close};
 
-const SMALL: &str = "--embed 16 --layers [(32,3)]*2 --window 32 --batch-tokens 256 --momentum 0.9 --threads 1 --json";
+const SMALL: &str =
+    "--preset small --embed 16 --layers [(32,3)]*2 --window 32 --batch-tokens 256 --momentum 0.9 --threads 1 --json";
 
 /// Sentences with a few common words and many rare ones, so that a model of words finds `<unk>` likely.
 fn story() -> String {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_kernel;
+mod compare;
 mod corpora;
 mod deadline;
 mod doctor;
@@ -27,6 +28,7 @@ mod runs;
 mod samples;
 mod score;
 mod scratch;
+mod settings;
 #[cfg(unix)]
 mod signals;
 mod tensorboard;

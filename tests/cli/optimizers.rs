@@ -4,8 +4,9 @@ use serde_json::{Value, json};
 
 use crate::runs::{QUICK, assert_same_run, metrics, scratch, snapshot};
 
-const PROJECTED: &str = "--embed 8 --layers [P(16,3,12)]*2 --window 16 --batch-tokens 64 --log-every 1 --json";
-const LSTM: &str = "--embed 8 --lstm 16 --window 8 --batch-tokens 64 --log-every 1 --json";
+const PROJECTED: &str =
+    "--preset small --embed 8 --layers [P(16,3,12)]*2 --window 16 --batch-tokens 64 --log-every 1 --json";
+const LSTM: &str = "--preset small --embed 8 --lstm 16 --window 8 --batch-tokens 64 --log-every 1 --json";
 
 #[test]
 fn each_learns_at_its_own_defaults_and_resumes_to_the_same_bits() {

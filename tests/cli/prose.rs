@@ -79,7 +79,8 @@ fn messy_files_train_save_load_and_score_with_every_tokenizer() {
         let scratch = scratch_with(name);
         let text = String::from_utf8(scratch.read(name)).unwrap().replace('\u{feff}', "");
         for (run, flags) in [("whitespace", ""), ("words", "--lowercase"), ("chars", "")] {
-            let quick = "--embed 8 --layers [(16,3)] --cutoffs 40 --batch-tokens 256 --steps 10 --threads 1";
+            let quick =
+                "--preset small --embed 8 --layers [(16,3)] --cutoffs 40 --batch-tokens 256 --steps 10 --threads 1";
             scratch.run(&format!("train {name} --out {run} --tokenizer {run} {flags} {quick}")).succeeded();
             let scored = scratch.run(&format!("score {run} {name} --threads 1")).succeeded().stdout;
             let rows: Vec<Vec<f64>> =

@@ -157,7 +157,7 @@ fn a_vocabulary_of_a_million_words_trains_and_scores() {
     let scratch = Scratch::new();
     let line = |line: usize| (0..20).map(|word| format!("w{:06} ", 20 * line + word)).collect::<String>() + "\n";
     scratch.write("text/train.txt", (0..50_000).map(line).collect::<String>());
-    let shape = "--embed 2 --layers [(16,2)] --cutoffs 100,10000";
+    let shape = "--preset small --embed 2 --layers [(16,2)] --cutoffs 100,10000";
     scratch.run(&format!("train text --out run {shape} --steps 2 --batch-tokens 8 --threads 1")).succeeded();
     let scored = scratch.feed("score run --json --threads 1", "w000000 w500000 w999999").record();
     assert_eq!(scored["words"], json!(["w000000", "w500000", "w999999", "</s>"]));

@@ -28,7 +28,7 @@ fn more_epochs_end_as_an_unbroken_run_does_and_omitted_flags_come_from_the_check
 #[test]
 fn a_tied_model_resumes_and_stays_tied() {
     let scratch = scratch();
-    let flags = "--tied --embed 8 --layers [(16,2)] --batch-tokens 64 --log-every 1 --valid-every 2";
+    let flags = "--preset small --tied --embed 8 --layers [(16,2)] --batch-tokens 64 --log-every 1 --valid-every 2";
     scratch.run(&format!("train text --out whole --steps 4 {flags}")).succeeded();
     scratch.run(&format!("train text --out parts --steps 2 {flags}")).succeeded();
     scratch.run("train text --out parts --steps 4 --resume --tied=false").refused("its tied is true, not false");
@@ -89,6 +89,7 @@ fn other_data_shapes_and_batches_are_refused_by_name() {
         ("new-valid", "the validation text differs"),
         ("text --embed 12", "another shape: its embed is 8, not 12"),
         ("text --tied --cutoffs none", "another shape"),
+        ("text --preset tiny", "another shape"),
         ("text --lstm 16", "its layers"),
         ("text --batch-tokens 32", "its batch-tokens is 64, not 32"),
         ("text --seed 2", "its seed is 1, not 2"),

@@ -10,7 +10,8 @@ use serde_json::Value;
 use crate::scratch::Scratch;
 
 /// An epoch of `text` is 8 steps.
-pub const QUICK: &str = "--embed 8 --layers [(16,3)]*2 --window 16 --batch-tokens 64 --log-every 1 --threads 1 --json";
+pub const QUICK: &str =
+    "--preset small --embed 8 --layers [(16,3)]*2 --window 16 --batch-tokens 64 --log-every 1 --threads 1 --json";
 
 /// With a folder `text` of 100 training lines and 20 for validation.
 pub fn scratch() -> Scratch {
@@ -40,9 +41,11 @@ pub fn assert_same_run(scratch: &Scratch, [first, second]: [&str; 2]) {
     let [first, second] = [first, second].map(|run| {
         let mut lines = metrics(scratch, run);
         lines.iter_mut().for_each(|line| line["tokens_per_second"] = Value::Null);
-        let holds_times = |name: &str| name == "metrics.jsonl" || name.contains("tfevents");
-        let files = snapshot(scratch, run).into_iter().filter(|(name, _)| !holds_times(name));
-        (lines, files.map(|(name, (bytes, _))| (name, bytes)).collect::<Vec<_>>())
+        let holds_times = |name: &str| ["metrics.jsonl", "result.json"].contains(&name) || name.contains("tfevents");
+        let mut files = snapshot(scratch, run);
+        files.retain(|name, _| !holds_times(name));
+        let plot = String::from_utf8(files.remove("loss.svg").unwrap().0).unwrap().replace(&format!("Run {run}"), "");
+        (lines, (plot, files.into_iter().map(|(name, (bytes, _))| (name, bytes)).collect::<Vec<_>>()))
     });
     assert_eq!(first.0, second.0);
     assert!(first.1 == second.1, "the files differ");

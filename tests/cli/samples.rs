@@ -8,9 +8,13 @@ use crate::runs::metrics;
 use crate::scratch::{Scratch, assert_close, fixture};
 
 fn scratch() -> Scratch {
+    samples("version-1", ["data", "run", "prose"])
+}
+
+fn samples(version: &str, folders: [&str; 3]) -> Scratch {
     let scratch = Scratch::new();
-    for folder in ["data", "run", "prose"] {
-        for entry in fixture("version-1").join(folder).read_dir().unwrap().map(Result::unwrap) {
+    for folder in folders {
+        for entry in fixture(version).join(folder).read_dir().unwrap().map(Result::unwrap) {
             scratch.write(&format!("{folder}/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
         }
     }
@@ -50,8 +54,11 @@ fn a_run_of_version_1_finds_its_prose_again() {
         "book.txt",
         format!("{{\"a\n{}{}\n", "<s> cafe\u{301} a b </s>\ncafé b, a\n".repeat(40), "a b ".repeat(900)),
     );
+    scratch.write("other.txt", "café b, a\n".repeat(200));
+    scratch.run("train other.txt --out prose --resume --steps 3").refused("the training text differs");
     for (flags, step) in [("", 2), ("--min-count 2", 3)] {
         let resumed = scratch.run(&format!("train book.txt --out prose --resume --steps {} {flags} --json", step + 1));
+        assert_eq!(resumed.stderr.contains("the epoch starts again"), step == 2);
         assert_eq!(resumed.record()["resumed_from"], step);
     }
     // It knows both forms as words of their own.
@@ -67,4 +74,35 @@ fn a_recipe_of_version_1_marks_a_run() {
     let recipe: gcnn::train::Recipe = serde_json::from_value(scratch.json("run/recipe.json")["recipe"].take()).unwrap();
     assert_eq!((recipe.window, recipe.steps, recipe.momentum), (4, Some(2), 0.99));
     scratch.run("train text --out begun --resume --steps 1 --embed 4 --layers [(4,2)]").succeeded();
+}
+
+/// The losses are those that the same commands gave in one go.
+#[test]
+fn runs_of_version_2_go_on_by_their_own_commands() {
+    let scratch = samples("version-2", ["data", "run", "lstm"]);
+    scratch.write("text/valid.txt", "a b z\n");
+    scratch.write(
+        "book.txt",
+        (0..200).map(|i| format!("w{} and w{}, then w{}.\n", i % 7, i * i % 5, i % 3)).collect::<String>(),
+    );
+    let evaluation = scratch.run("eval lstm data --precision f32 --json").record();
+    assert_close(&json!([evaluation["loss"], evaluation["bits_per_byte"]]), &json!([1.880_199, 4.319_435]), 1e-4);
+    assert_close(
+        &scratch.run("compare run lstm --out old.svg --json").records()[1]["valid_perplexity"],
+        &json!(6.5548),
+        1e-3,
+    );
+    scratch.run("train text --like lstm --out again").succeeded();
+    assert_close(&metrics(&scratch, "again")[1]["loss"], &json!(1.948_392), 1e-4);
+
+    let blocks = "--layers [P(4,2)] --optimizer muon --schedule constant --mode sentence --window 8 --batch-tokens 64";
+    for (run, command, expected) in [
+        ("run", format!("book.txt {blocks} --tokenizer words"), [2.726_449, 2.742_942]),
+        ("lstm", "text --lstm 4 --lr 1 --batch-tokens 4 --window 2".to_owned(), [1.788_598, 1.746_902]),
+    ] {
+        let command = format!("train {command} --embed 4 --log-every 1 --precision f32 --out {run} --resume --steps 4");
+        assert!(!scratch.run(&command).succeeded().stderr.contains("the epoch starts again"));
+        let losses: Vec<Value> = metrics(&scratch, run).iter().filter_map(|line| line.get("loss").cloned()).collect();
+        assert_close(&losses[2..].into(), &json!(expected), 1e-4);
+    }
 }

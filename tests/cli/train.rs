@@ -72,15 +72,6 @@ fn one_file_is_prose_and_gets_a_size_and_a_length() {
     scratch.run("train book.txt --out words --steps 1 --tokenizer words").succeeded();
     let scored = scratch.feed("score words --json", "Well, hapax!\n").record();
     assert_eq!((&scored["tokens"], &scored["oov"]), (&json!(5), &json!(1)));
-
-    // The paper's optimiser goes on while validation improves, unless it is given a length.
-    scratch.run("train book.txt --out open --lr 1 --threads 1").succeeded();
-    scratch.run("train book.txt --out fixed --lr 1 --steps 1 --tokenizer chars").succeeded();
-    assert_eq!(
-        (&recipe(&scratch, "open")["patience"], &recipe(&scratch, "fixed")["patience"]),
-        (&json!(3), &Value::Null)
-    );
-    assert_eq!(scratch.run("info fixed --json").record()["tokenizer"], "chars");
 }
 
 #[test]
@@ -95,7 +86,7 @@ fn init_takes_a_models_shape_vocabulary_and_weights() {
 
     scratch.run("prepare --train other/train.txt --out foreign").succeeded();
     scratch.run("train foreign --init base").refused("vocabulary");
-    scratch.run("train text --init base --embed 4").misused("--init");
+    scratch.run("train text --init base --embed 4").refused("the model has a shape of its own: its embed is 8, not 4");
     assert!(!scratch.path("runs").exists());
 }
 
@@ -111,8 +102,8 @@ fn bad_input_is_refused_and_leaves_no_run() {
         ("empty.txt", "empty.txt"),
         ("latin.txt", "latin.txt: line 2"),
         (".", "neither train.txt"),
-        ("text --cutoffs 10,5", "out of order"),
-        ("text --cutoffs 5,500", "past the vocabulary"),
+        ("latin.txt --cutoffs 10,5", "out of order"),
+        ("text --preset small --cutoffs 5,500", "past the vocabulary"),
         ("text --init text", "is not a model"),
         // The text is never read, and the cause depends on the build and the machine.
         ("latin.txt --device cuda", &no_gpu),

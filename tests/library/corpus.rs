@@ -57,6 +57,7 @@ impl Corpus {
     pub fn job(&self, data: &str, out: &str, steps: u64) -> Job {
         let mut job = self.plain_job(data, out);
         job.options.precision = Precision::F32;
+        job.shape.preset = Some(gcnn::Preset::named("small").unwrap());
         job.shape.embed = Some(8);
         job.shape.layers = Some("[(16,3)]*2".parse().unwrap());
         job.recipe.window = Some(16);

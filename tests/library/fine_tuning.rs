@@ -9,7 +9,7 @@ use crate::corpus::{Corpus, run};
 fn corpus() -> Corpus {
     let corpus = Corpus::new();
     let mut job = corpus.job("text", "base", 150);
-    job.recipe.mode = Some(Mode::Sentence);
+    (job.recipe.mode, job.recipe.window) = (Some(Mode::Sentence), None);
     job.recipe.lr = Some(0.5);
     job.recipe.dropout = Some(0.05);
     run(&job).unwrap();

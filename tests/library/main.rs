@@ -7,3 +7,4 @@ mod frozen;
 mod models;
 mod resuming;
 mod safety;
+mod settings;

@@ -90,7 +90,7 @@ impl Stacks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Preset;
+    use crate::settings::Preset;
 
     #[test]
     fn ranks_share_the_work_out_and_no_iterates_overlap() {

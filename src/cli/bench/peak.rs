@@ -5,7 +5,7 @@ use gcnn::{Device, Result};
 use serde_json::json;
 
 use super::{seconds, setting, with_setting};
-use crate::cli::device::{HardwareArgs, announce};
+use crate::cli::device::announce;
 use crate::cli::errors::ensure;
 use crate::cli::output::Output;
 use crate::cli::table::rounded;
@@ -17,11 +17,11 @@ pub(super) struct Args {
     #[arg(long, value_name = "S", default_value_t = 1.0, value_parser = seconds)]
     seconds: f64,
     #[command(flatten)]
-    device: HardwareArgs,
+    device: gcnn::Options,
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let options = args.device.options();
+    let options = args.device.clone();
     ensure!(
         matches!(options.device, Device::Auto | Device::Cpu),
         "`bench peak` measures the CPU, not {}",

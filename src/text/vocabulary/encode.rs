@@ -71,8 +71,7 @@ impl Vocabulary {
     }
 
     fn encode_words(&self, text: &str, starts_line: bool, ids: &mut Vec<u32>, mut unknown: impl FnMut(usize, &str)) {
-        let is_by_character = self.tokenizer.unit == Unit::Chars && !self.tokenizer.is_verbatim;
-        let text = if is_by_character { self.with_known_accents(text) } else { Cow::Borrowed(text) };
+        let text = if self.tokenizer.unit == Unit::Chars { self.with_known_accents(text) } else { Cow::Borrowed(text) };
         self.tokenizer.split(&text, starts_line, |tokens| {
             self.table.look_up(tokens, |token, id| {
                 let id = match marker_id(token).or(id) {
@@ -91,7 +90,7 @@ impl Vocabulary {
 
     /// A new vocabulary has its words composed, but an imported or older one may have either form.
     fn id_with_other_accents(&self, word: &str) -> Option<u32> {
-        if word.is_ascii() || self.tokenizer.is_verbatim {
+        if word.is_ascii() {
             return None;
         }
         self.table.id(&composed(word)).or_else(|| self.table.id(&word.nfd().collect::<String>()))

@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -97,11 +96,6 @@ impl Vocabulary {
             return Err(Error::file(&path, "is damaged or was edited: its checksum does not match"));
         }
         Ok(vocabulary)
-    }
-
-    /// Whether the vocabulary in `folder` has format version 1.
-    pub(crate) fn has_version_1(folder: &Path) -> Result<bool> {
-        Ok(read_json::<Stored<IgnoredAny, IgnoredAny>>(&folder.join(Self::FILE_NAME), VERSION)?.version == 1)
     }
 
     pub(crate) fn write(&self, out: &mut dyn Write) -> io::Result<()> {

@@ -83,7 +83,7 @@ mod tests {
     use crate::backend::cuda::plan::plan_without_device;
     use crate::backend::profile::Pass;
     use crate::data::Batch;
-    use crate::model::Preset;
+    use crate::settings::Preset;
 
     #[test]
     fn buckets_cover_each_gradient_once_after_it_is_written_whatever_the_batch() {

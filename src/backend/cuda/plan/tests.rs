@@ -5,7 +5,8 @@ use crate::backend::profile::KernelTime;
 use crate::backend::{Optimizer, Options, flops};
 use crate::bench::{Size, Tokens};
 use crate::data::Batch;
-use crate::model::{Config, Preset};
+use crate::model::Config;
+use crate::settings::Preset;
 use crate::tape::Network;
 
 pub(super) fn network(preset: &str) -> Network {

@@ -1,10 +1,13 @@
-//! Named shapes: the paper's Table 1, its LSTM baselines, some that train on a CPU, and some of projected blocks.
+//! Named shapes with their recipes: the paper's Table 1, its LSTM baselines, and this project's own.
 
-use super::{Config, Layers};
+use super::{Recipe, Schedule};
+use crate::backend::Optimizer;
+use crate::data::Mode;
 use crate::error::{Error, Result};
+use crate::model::{Config, Layers};
 use crate::tape::Gate;
 
-/// A named shape. [`Recipe::for_preset`](crate::train::Recipe::for_preset) has the recipe that goes with it.
+/// A named shape, and the recipe that goes with it.
 #[derive(Debug)]
 pub struct Preset {
     /// Its name, in lower case.
@@ -13,6 +16,7 @@ pub struct Preset {
     embed: usize,
     body: Body,
     softmax: Softmax,
+    recipe: fn() -> Recipe,
 }
 
 /// The corpus that a preset is sized for.
@@ -43,13 +47,32 @@ const WIKITEXT_103: Benchmark = Benchmark { name: "WikiText-103", vocab_size: 26
 const BILLION_WORD: Benchmark = Benchmark { name: "Billion Word", vocab_size: 793_471 };
 
 const PRESETS: &[Preset] = &[
-    Preset { name: "tiny", benchmark: BUILT_IN, embed: 32, body: Body::Gcnn("[(64,4)]*4"), softmax: Softmax::Full },
+    Preset {
+        name: "tiny",
+        benchmark: BUILT_IN,
+        embed: 32,
+        body: Body::Gcnn("[(64,4)]*4"),
+        softmax: Softmax::Full,
+        recipe: || Recipe {
+            mode: Mode::Sentence,
+            batch_tokens: 512,
+            epochs: Some(1),
+            schedule: Schedule::Cosine,
+            momentum: 0.9,
+            clip: 0.25,
+            weight_decay: 0.0,
+            dropout: 0.0,
+            valid_every: Some(150),
+            ..Recipe::default()
+        },
+    },
     Preset {
         name: "small",
         benchmark: PENN_TREEBANK,
         embed: 128,
         body: Body::Gcnn("[(256,4)]*4"),
         softmax: Softmax::Adaptive(&[2000]),
+        recipe: Recipe::default,
     },
     Preset {
         name: "ptb",
@@ -57,6 +80,17 @@ const PRESETS: &[Preset] = &[
         embed: 192,
         body: Body::Gcnn("[(192,4)]*4"),
         softmax: Softmax::Tied,
+        recipe: || Recipe {
+            mode: Mode::Sentence,
+            batch_tokens: 1024,
+            epochs: Some(14),
+            lr: 1.5,
+            schedule: Schedule::Cosine,
+            momentum: 0.98,
+            // A million tokens are soon learnt by heart, hence thirty times the usual decay.
+            weight_decay: 1.5e-4,
+            ..Recipe::default()
+        },
     },
     Preset {
         name: "ptb-fast",
@@ -64,6 +98,7 @@ const PRESETS: &[Preset] = &[
         embed: 128,
         body: Body::Projected("[P(192,3,96)]*6"),
         softmax: Softmax::Tied,
+        recipe: by_muon,
     },
     Preset {
         name: "ptb-best",
@@ -71,6 +106,7 @@ const PRESETS: &[Preset] = &[
         embed: 256,
         body: Body::Projected("[P(256,3,128)]*7"),
         softmax: Softmax::Tied,
+        recipe: || Recipe { epochs: Some(14), lr: 0.008, hold: 0.2, weight_decay: 0.15, dropout: 0.25, ..by_muon() },
     },
     Preset {
         name: "wikitext-103",
@@ -78,6 +114,7 @@ const PRESETS: &[Preset] = &[
         embed: 512,
         body: Body::Projected("[P(1024,4,512)]*16"),
         softmax: Softmax::Adaptive(&[10_000, 20_000, 200_000]),
+        recipe: || Recipe { mode: Mode::Stream, window: 1024, epochs: Some(10), ..by_muon_at_scale() },
     },
     Preset {
         name: "billion-word",
@@ -85,6 +122,7 @@ const PRESETS: &[Preset] = &[
         embed: 256,
         body: Body::Projected("[P(1536,4,768)]*16"),
         softmax: Softmax::Adaptive(&[10_000, 40_000, 200_000]),
+        recipe: || Recipe { epochs: Some(2), valid_every: Some(5000), dropout: 0.0, ..by_muon_at_scale() },
     },
     Preset {
         name: "gcnn-8",
@@ -92,6 +130,7 @@ const PRESETS: &[Preset] = &[
         embed: 280,
         body: Body::Gcnn("[(900,4)]*8"),
         softmax: Softmax::Adaptive(&[2000, 10_000, 50_000]),
+        recipe: for_wikitext,
     },
     Preset {
         name: "gcnn-14",
@@ -99,6 +138,7 @@ const PRESETS: &[Preset] = &[
         embed: 280,
         body: Body::Gcnn("[(850,6)]*3+[(850,1)]+[(850,5)]*4+[(850,1)]+[(850,4)]*3+[(1024,4)]+[(2048,4)]"),
         softmax: Softmax::Adaptive(&[10_000, 20_000, 200_000]),
+        recipe: for_wikitext,
     },
     Preset {
         name: "gcnn-9",
@@ -106,6 +146,7 @@ const PRESETS: &[Preset] = &[
         embed: 128,
         body: Body::Gcnn("[(807,4)]+[(807,4,0),(807,4,2)]*4"),
         softmax: Softmax::Adaptive(&[4000, 40_000, 200_000]),
+        recipe: for_billion_word,
     },
     Preset {
         name: "gcnn-8b",
@@ -116,6 +157,7 @@ const PRESETS: &[Preset] = &[
              +[(1024,1,0),(1024,1,0),(2048,1,3)]",
         ),
         softmax: Softmax::Adaptive(&[4000, 40_000, 200_000]),
+        recipe: for_billion_word,
     },
     Preset {
         name: "gcnn-13",
@@ -123,6 +165,7 @@ const PRESETS: &[Preset] = &[
         embed: 128,
         body: Body::Gcnn("[(1268,4)]+[(1268,4,0),(1268,4,2)]*12"),
         softmax: Softmax::Adaptive(&[10_000, 40_000, 200_000]),
+        recipe: for_billion_word,
     },
     Preset {
         name: "gcnn-14b",
@@ -133,6 +176,7 @@ const PRESETS: &[Preset] = &[
              +[(1024,1,0),(1024,5,0),(2048,1,3)]*6+[(1024,1,0),(1024,5,0),(4096,1,3)]",
         ),
         softmax: Softmax::Adaptive(&[10_000, 40_000, 200_000]),
+        recipe: for_billion_word,
     },
     Preset {
         name: "lstm-small",
@@ -140,6 +184,7 @@ const PRESETS: &[Preset] = &[
         embed: 128,
         body: Body::Lstm(&[384, 384]),
         softmax: Softmax::Adaptive(&[2000]),
+        recipe: || for_lstm(Recipe { batch_tokens: 1024, ..Recipe::default() }),
     },
     Preset {
         name: "lstm-1024",
@@ -147,6 +192,7 @@ const PRESETS: &[Preset] = &[
         embed: 280,
         body: Body::Lstm(&[1024]),
         softmax: Softmax::Adaptive(&[2000, 10_000, 50_000]),
+        recipe: || for_lstm(for_wikitext()),
     },
     Preset {
         name: "lstm-2048",
@@ -154,8 +200,61 @@ const PRESETS: &[Preset] = &[
         embed: 256,
         body: Body::Lstm(&[2048]),
         softmax: Softmax::Adaptive(&[4000, 40_000, 200_000]),
+        recipe: || for_lstm(Recipe { batch_tokens: 2560, dropout: 0.01, ..for_billion_word() }),
     },
 ];
+
+/// The paper gives the optimiser. The rest is from fairseq's WikiText-103 recipe, at 1,024 tokens a GPU.
+fn for_wikitext() -> Recipe {
+    Recipe { window: 1024, batch_tokens: 4096, epochs: Some(35), log_every: 100, ..Recipe::default() }
+}
+
+/// An epoch of Billion Word is 200,000 steps, too long to wait for a plateau.
+fn for_billion_word() -> Recipe {
+    Recipe { mode: Mode::Sentence, epochs: Some(5), valid_every: Some(50_000), dropout: 0.1, ..for_wikitext() }
+}
+
+/// An LSTM learns far more slowly at the paper's rate and momentum.
+fn for_lstm(recipe: Recipe) -> Recipe {
+    Recipe { window: 32, lr: 4.0, momentum: 0.9, clip: 0.25, ..recipe }
+}
+
+fn by_muon() -> Recipe {
+    Recipe {
+        mode: Mode::Sentence,
+        lr: 0.01,
+        table_lr_scale: 1.5,
+        schedule: Schedule::Linear,
+        hold: 0.3,
+        dropout: 0.1,
+        ..Recipe::default().with_optimizer(Optimizer::Muon)
+    }
+}
+
+/// Muon's own products take a small share of a step only beside a large batch.
+fn by_muon_at_scale() -> Recipe {
+    Recipe { batch_tokens: 32_768, lr: 0.002, warmup: 200, log_every: 100, ..by_muon() }
+}
+
+impl PartialEq for Preset {
+    fn eq(&self, other: &Preset) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Config {
+    /// The shape of one of [`Preset::all`], such as the paper's `gcnn-14`, or `small`, which trains on a CPU.
+    pub fn preset(name: &str) -> Result<Config> {
+        Ok(Preset::named(name)?.config())
+    }
+}
+
+impl Recipe {
+    /// The recipe of one of [`Preset::all`].
+    pub fn for_preset(name: &str) -> Result<Recipe> {
+        Ok(Preset::named(name)?.recipe())
+    }
+}
 
 impl Preset {
     /// Every preset.
@@ -182,6 +281,11 @@ impl Preset {
     /// The size of that corpus's vocabulary.
     pub fn vocab_size(&self) -> usize {
         self.benchmark.vocab_size
+    }
+
+    /// Its recipe.
+    pub fn recipe(&self) -> Recipe {
+        (self.recipe)()
     }
 
     /// Its shape.
@@ -230,6 +334,7 @@ mod tests {
     #[test]
     fn every_preset_fits_any_vocabulary_and_survives_json() {
         for preset in PRESETS {
+            preset.recipe().check().unwrap();
             for vocab_size in [5, 2000, 2001, 10_000, 40_001, preset.benchmark.vocab_size] {
                 let mut config = preset.config();
                 let fitting = config.cutoffs.iter().filter(|&&cutoff| cutoff < vocab_size).count();
