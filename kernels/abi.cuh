@@ -210,14 +210,50 @@ struct LstmBackwardArgs {
 
 // ---- Kernels with a loop of their own ----
 
+// An embedding's f32 rows, or their gradients. One that is tied to an adaptive softmax has a matrix for each cluster.
+struct Table {
+    float* matrices[8];
+    // The word in each matrix's first row. Those that are not in use have INT_MAX.
+    int first_words[8];
+};
+
 // What an epilogue reads when no matrix product feeds it.
 struct Source {
     const Span* tokens;
     Matrix matrix;
-    // An embedding's f32 rows of matrix.columns, in place of matrix.data.
-    const float* table;
+    // If it has a matrix, its rows of matrix.columns are read in place of matrix.data.
+    Table table;
     // Row r is read from row rows[r], and is zero if that is -1.
     const int* rows;
+};
+
+// What the blocks of a scan tell each other; see scan.cu.
+struct ScanChain {
+    // The high half counts the plan's scans, and the low half this one's blocks. It is null if there is one chunk.
+    unsigned long long* tickets;
+    // [chunk][band]: the count of the scan that last published there.
+    uint32_t* flags;
+    // [chunk][band][lane]
+    float4* runs;
+};
+
+struct ScanArgs {
+    const Span* tokens;
+    // Each row's segment, or -1.
+    const int* segments;
+    const StatePair* states;
+    // Where in a state the memory is, in bytes.
+    int offset;
+    // 32 channels each of a, f and, for a paired gate, g; and then the next 32.
+    Matrix preactivations;
+    int channels;
+    // [strip][channel]: the memory in front of each strip, which training keeps.
+    float* memories;
+    ScanChain chain;
+    // The backward pass uses only its gate.
+    ActivateArgs output;
+    Matrix output_gradient;
+    Matrix preactivation_gradient;
 };
 
 struct BottleneckArgs {
@@ -319,8 +355,8 @@ struct BatchWords {
 struct EmbeddingGradientArgs {
     BatchWords words;
     Matrix gradient;
-    float* table_gradient;
-    // One flag per slab of the table.
+    Table table_gradient;
+    // One flag per slab of a table whose gradient is sparse.
     uint32_t* touched;
 };
 

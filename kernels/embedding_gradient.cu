@@ -3,6 +3,7 @@
 // A block takes one of the batch's distinct words and adds its rows in a fixed order, so there are no atomics. Most of
 // the table's gradient stays zero, and the update is told which slabs do not.
 #include "batch_words.cuh"
+#include "table.cuh"
 
 constexpr int THREADS = 256;
 constexpr int WARPS = THREADS / WARP;
@@ -20,7 +21,7 @@ KERNEL(embedding_gradient, THREADS, 4, 0)(const __grid_constant__ EmbeddingGradi
         const int begin = words.word_starts[index];
         const int end = words.word_starts[index + 1];
         const int word = word_at(words, index);
-        if (threadIdx.x == 0) args.touched[word / words.words_per_slab] = 1;
+        if (args.touched && threadIdx.x == 0) args.touched[word / words.words_per_slab] = 1;
 
         for (int first_column = 0; first_column < columns; first_column += THREADS) {
             // A frequent word has thousands of rows, so the warps share them out.
@@ -50,7 +51,7 @@ KERNEL(embedding_gradient, THREADS, 4, 0)(const __grid_constant__ EmbeddingGradi
                     const float4& four = partial_sums[from_warp][half][lane];
                     total += reinterpret_cast<const float*>(&four)[threadIdx.x % 4];
                 });
-                args.table_gradient[int64_t(word) * columns + column] += total;
+                row_of(args.table_gradient, word, columns)[column] += total;
             }
             __syncthreads();
         }

@@ -3,13 +3,11 @@
 //
 // Pre-activations are packed as 16 channels each of i, f, g and o, so all four meet in one lane. A step's rows end
 // anywhere, so these epilogues mask their own stores and do not use TMA.
+#include "core/gate.cuh"
 #include "core/gemm.cuh"
 
 constexpr int GROUP_CHANNELS = 16;
 constexpr int GROUP_COLUMNS = 4 * GROUP_CHANNELS;
-
-// A forget gate near 1 is applied hundreds of times, so this is more exact than the convolutions' sigmoid.
-DEVICE float sigmoid(float x) { return reciprocal_approx(1.f + exp_approx(-x)); }
 
 // The pre-activations of 16 channels, or their gradients.
 struct Gates {

@@ -2,6 +2,7 @@
 // fusion rule matched.
 #include "activate.cuh"
 #include "backprop.cuh"
+#include "table.cuh"
 
 constexpr int THREADS = 128;
 constexpr int WARPS = THREADS / WARP;
@@ -9,12 +10,13 @@ constexpr int WARPS = THREADS / WARP;
 constexpr int COLUMNS = 2 * FRAGMENT_COLUMNS;
 
 DEVICE Fragment read_fragment(const Source& source, RowPair rows, int column) {
-    if (!source.table) return unpack(fetch(source.matrix, rows, column));
+    if (!source.table.matrices[0]) return unpack(fetch(source.matrix, rows, column));
     Fragment fragment = {};
     unroll<2>([&](int half) {
         if (rows.at[half] < 0) return;
+        const float* row = row_of(source.table, rows.at[half], source.matrix.columns);
         unroll<4>([&](int tile) {
-            float2 pair = *f32_pair(source.table, source.matrix.columns, rows.at[half], column + 8 * tile);
+            float2 pair = *f32_pair(row, 0, 0, column + 8 * tile);
             fragment.at[half][2 * tile] = pair.x;
             fragment.at[half][2 * tile + 1] = pair.y;
         });

@@ -8,6 +8,9 @@
 // of bf16's rounding at an open gate; a nearly closed gate has few good digits, but passes as little.
 DEVICE float gate_sigmoid(float x) { return fmaf(tanh_approx(0.5f * x), 0.5f, 0.5f); }
 
+// This is for a gate that decides how long a memory lasts. It acts hundreds of times over, so its small values count.
+DEVICE float sigmoid(float x) { return reciprocal_approx(1.f + exp_approx(-x)); }
+
 // Unlike fmaxf, it keeps a NaN, which has to reach the loss.
 DEVICE float relu(float x) { return x < 0 ? 0.f : x; }
 
@@ -48,9 +51,9 @@ DEVICE void value_gradient(const Gate& gate, Fragment& d, Fragment& a) {
 DEVICE void paired_gradient(const Gate& gate, Fragment& d, Fragment a, Fragment& b) {
     if (gate.sigmoid_gate) {
         each_value([&](int half, int i) {
-            float sigmoid = gate_sigmoid(b.at[half][i]);
-            d.at[half][i] *= sigmoid;
-            b.at[half][i] = d.at[half][i] * (1.f - sigmoid);
+            const float open = gate_sigmoid(b.at[half][i]);
+            d.at[half][i] *= open;
+            b.at[half][i] = d.at[half][i] * (1.f - open);
         });
     } else {
         each_value([&](int half, int i) {

@@ -101,6 +101,17 @@ DEVICE float4 load_shared(uint32_t address) {
     return four;
 }
 
+// What was written before one block's store is visible after another's load has seen it.
+DEVICE void store_release(uint32_t* flag, uint32_t value) {
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+DEVICE uint32_t load_acquire(const uint32_t* flag) {
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+
 DEVICE void prefetch_cache_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Loads four 8×8 matrices. Lane l names row l % 8 of matrix l / 8.

@@ -137,7 +137,7 @@ impl Engine {
                 let values = match field {
                     Field::Matrix => &matrix,
                     Field::Gain => &weights.row_norms(&matrix),
-                    Field::Bias => &vec![0.0; weights.outputs()],
+                    Field::Bias => &weights.initial_biases(),
                 };
                 self.backend.write(Store::Values, id, field, values)?;
             }

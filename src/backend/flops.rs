@@ -14,8 +14,7 @@ pub(crate) fn forward(network: &Network, batch: &Batch) -> u64 {
     for &target in batch.targets.iter().filter(|&&target| target != NO_TARGET) {
         total += product(softmax.head);
         if let Some(index) = softmax.tail_of(target) {
-            let tail = &softmax.tails[index];
-            total += product(tail.projection) + product(tail.words);
+            total += softmax.tails[index].products().map(product).sum::<u64>();
         }
     }
     total

@@ -24,6 +24,8 @@ pub(super) enum Probe {
     Tail {
         width: usize,
     },
+    /// A scan of several chunks, under a tied softmax with a tail.
+    Scan,
     Lstm,
     Update(Optimizer),
     States,
@@ -38,7 +40,8 @@ impl Probe {
     /// Those that differ from one tile variant to the next.
     pub const TILED: [Probe; 5] =
         [Probe::Convolution, Probe::FewTokens, Probe::Tail { width: 130 }, Probe::Lstm, Probe::Update(Optimizer::Muon)];
-    pub const UNTILED: [Probe; 10] = [
+    pub const UNTILED: [Probe; 11] = [
+        Probe::Scan,
         Probe::Tail { width: 30 },
         Probe::Tail { width: 64 },
         Probe::Tail { width: 128 },
@@ -56,6 +59,7 @@ impl Probe {
             Probe::Convolution => "convolution".into(),
             Probe::FewTokens => "few tokens".into(),
             Probe::Tail { width } => format!("tail of width {width}"),
+            Probe::Scan => "scan".into(),
             Probe::Lstm => "lstm".into(),
             Probe::Update(optimizer) => format!("{optimizer} update"),
             Probe::States => "carried states".into(),
@@ -83,7 +87,7 @@ impl Probe {
             Probe::Update(optimizer) => Outcome::updates(engine, [&batch, &self::batch(&[2])], optimizer),
             Probe::States => continued(engine),
             Probe::FusedBlock { .. } => Outcome::scores(engine, &batch),
-            Probe::Convolution | Probe::FewTokens | Probe::Tail { .. } | Probe::Lstm => {
+            Probe::Convolution | Probe::FewTokens | Probe::Tail { .. } | Probe::Scan | Probe::Lstm => {
                 Ok(Outcome { logprobs: engine.score(&batch)?, ..Outcome::gradients(engine, &batch, DROPOUT)? })
             }
         }
@@ -92,6 +96,7 @@ impl Probe {
     fn batch(self) -> Batch {
         match self {
             Probe::FewTokens => batch(&[19]),
+            Probe::Scan => batch(&[1, 400, 20]),
             Probe::Lstm => batch(&[5, 1, 6, 3, 6, 2]),
             Probe::FusedBlock { tokens, .. } => batch(&[tokens - 8, 1, 7]),
             Probe::Convolution | Probe::Tail { .. } | Probe::Update(_) | Probe::States => batch(&[131, 1, 20]),
@@ -115,9 +120,15 @@ impl Probe {
             }
             Probe::FewTokens => block(&mut tape, "block", words, &[(200, 1), (40, 10)], Gate::Gtu)?,
             Probe::Tail { width } => tape.conv("layer", words, 4 * width, 1, Gate::Bilinear)?,
+            Probe::Scan => {
+                let x = tape.scanned_conv("scan", words, 70, 2, Gate::Glu)?;
+                let x = tape.linear("map", x, words.width())?;
+                return tape.tied_adaptive_softmax(words, x, &[HEAD_WORDS]);
+            }
             Probe::Lstm => tape.lstm("lstm", words, 70)?,
             Probe::States => {
                 let x = block(&mut tape, "block", words, &[(40, 4)], Gate::Glu)?;
+                let x = tape.scanned_conv("scan", x, 40, 2, Gate::Glu)?;
                 tape.lstm("lstm", x, 36)?
             }
             Probe::FusedBlock { inner, .. } => {

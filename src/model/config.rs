@@ -29,17 +29,19 @@ pub struct Config {
     /// Whether convolutions and linear maps are weight-normalised. An LSTM, a projected block and an adaptive
     /// softmax never are.
     pub weight_norm: bool,
-    /// Whether the softmax takes its word vectors from the embedding. It must then be a full one.
+    /// Whether the softmax takes its word vectors from the embedding. Its tails are then as wide as its head.
     #[serde(default)]
     pub tied: bool,
 }
 
 impl Config {
-    /// Drops the cutoffs that leave a tail without words, or without channels, and all of a tied model's.
+    /// Drops the cutoffs that leave a tail without words, or without channels.
     pub fn fit_cutoffs(&mut self, vocab_size: usize) {
-        self.cutoffs.retain(|&cutoff| cutoff < vocab_size && !self.tied);
-        // Each tail is a quarter as wide as the one before.
-        self.cutoffs.truncate(self.layers.output_width().max(1).ilog(4) as usize);
+        self.cutoffs.retain(|&cutoff| cutoff < vocab_size);
+        if !self.tied {
+            // Each tail is a quarter as wide as the one before.
+            self.cutoffs.truncate(self.layers.output_width().max(1).ilog(4) as usize);
+        }
     }
 
     /// The model's function over `vocab_size` words, with fairseq's names for its parameters.

@@ -69,6 +69,7 @@ fn beyond_fairseq(config: &Config) -> Option<String> {
         Layers::Lstm(_) => Some("LSTM layers".into()),
         Layers::Gcnn(layers) if layers.iter().any(|layer| layer.inner.is_some()) => Some("projected blocks".into()),
         Layers::Gcnn(_) if config.gate != Gate::Glu => Some(format!("{:?} gate, only glu", config.gate).to_lowercase()),
+        Layers::Gcnn(_) if config.tied && !config.cutoffs.is_empty() => Some("tied adaptive softmax like this".into()),
         Layers::Gcnn(_) => None,
     }
 }

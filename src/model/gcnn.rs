@@ -1,4 +1,5 @@
-//! The paper's model, residual blocks of gated causal convolutions; and projected blocks of the same convolutions.
+//! The paper's model, residual blocks of gated causal convolutions; and projected blocks of the same convolutions, which
+//! may remember.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -36,7 +37,8 @@ pub(super) fn record(tape: &mut Tape, words: Tensor, layers: &[Layer], config: &
             Some(inner) => {
                 // A block that starts as the identity needs neither normalising nor scaling.
                 tape.set_weight_norm(false);
-                x = tape.conv(&name, x, inner, layer.taps, config.gate)?;
+                let conv = if layer.remembers { Tape::scanned_conv } else { Tape::conv };
+                x = conv(tape, &name, x, inner, layer.taps, config.gate)?;
                 tape.set_weight_norm(config.weight_norm);
                 x = tape.linear_from_zero(&format!("decoder.outputs.{index}"), x, layer.width)?;
                 1.0

@@ -14,17 +14,24 @@ pub struct Layer {
     pub back: usize,
     /// In a projected block, the number of channels after the gate, which a linear map takes to `width`.
     pub inner: Option<usize>,
+    /// Whether the gate of a projected block remembers, by a scan.
+    pub remembers: bool,
 }
 
 impl Layer {
     /// The layer that fairseq writes as `(width, taps, back)`.
     pub fn new(width: usize, taps: usize, back: usize) -> Layer {
-        Layer { width, taps, back, inner: None }
+        Layer { width, taps, back, inner: None, remembers: false }
     }
 
     /// The projected block `P(width, taps, inner)`: a gated convolution, then a linear map that starts at zero, added to
     /// the block's input.
     pub fn projected(width: usize, taps: usize, inner: usize) -> Layer {
-        Layer { width, taps, back: 1, inner: Some(inner) }
+        Layer { width, taps, back: 1, inner: Some(inner), remembers: false }
+    }
+
+    /// The block `R(width, taps, inner)`: a projected block whose gate [remembers](crate::Tape::scanned_conv).
+    pub fn remembering(width: usize, taps: usize, inner: usize) -> Layer {
+        Layer { remembers: true, ..Layer::projected(width, taps, inner) }
     }
 }

@@ -13,7 +13,8 @@ use crate::tape::{MAX_TAPS, MAX_WIDTH};
 /// What lies between a model's embedding and its softmax.
 ///
 /// A GCNN's layers parse from fairseq's notation, a Python list of `(width, taps)` or `(width, taps, back)`. A
-/// projected block is `P(width, taps)` or `P(width, taps, inner)`. An LSTM's layers are `LSTM[width, …]`.
+/// projected block is `P(width, taps)` or `P(width, taps, inner)`, and one that remembers has `R` for `P`. An LSTM's
+/// layers are `LSTM[width, …]`.
 ///
 /// ```
 /// let layers: gcnn::Layers = "[(512, 5)] + 2 * [(128, 1, 0), (128, 5, 0), (512, 1, 3)]".parse()?;
@@ -60,12 +61,13 @@ impl Layers {
             ensure!((1..=MAX_WIDTH).contains(&width), "layer {number}: a width is 1 to {MAX_WIDTH}, not {width}");
         }
         if let Layers::Gcnn(layers) = self {
-            for (number, &Layer { taps, back, inner, .. }) in (1..).zip(layers) {
+            for (number, &Layer { taps, back, inner, remembers, .. }) in (1..).zip(layers) {
                 ensure!(
                     (1..=MAX_TAPS).contains(&taps),
                     "layer {number}: a layer is (width, taps), with 1 to {MAX_TAPS} taps, not {taps}"
                 );
                 ensure!(back <= number, "layer {number}: its skip starts {back} layers back, before the first layer");
+                ensure!(inner.is_some() || !remembers, "layer {number}: only a projected block can remember");
                 if let Some(inner) = inner {
                     ensure!(
                         (1..=MAX_WIDTH).contains(&inner),

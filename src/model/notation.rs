@@ -1,10 +1,10 @@
 //! fairseq's notation for a list of layers. fairseq hands it to Python's `eval`; this is the part of Python it uses,
-//! with `P` for a projected block:
+//! with `P` for a projected block and `R` for one that remembers:
 //!
 //! ```text
 //! sum     = product {"+" product}
 //! product = atom {"*" atom}
-//! atom    = number | "(" sum ")" | "(" items ")" | "[" items "]" | "P" "(" items ")"
+//! atom    = number | "(" sum ")" | "(" items ")" | "[" items "]" | ("P" | "R") "(" items ")"
 //! items   = [sum {"," sum} [","]]
 //! ```
 
@@ -12,7 +12,7 @@ use super::layer::{Layer, MAX_LAYERS};
 use crate::error::{Error, Result};
 
 const MAX_NESTING: usize = 16;
-const PROJECTED_FORMS: &str = "a projected block is P(width, taps) or P(width, taps, inner)";
+const PROJECTED_FORMS: &str = "a projected block is P(width, taps) or P(width, taps, inner), and R(…) remembers";
 
 enum Value {
     Number(usize),
@@ -54,10 +54,11 @@ pub(super) fn write(mut layers: &[Layer]) -> String {
     terms.join("+")
 }
 
-fn write_layer(&Layer { width, taps, back, inner }: &Layer) -> String {
+fn write_layer(&Layer { width, taps, back, inner, remembers }: &Layer) -> String {
+    let letter = if remembers { 'R' } else { 'P' };
     match inner {
-        Some(inner) if inner == width => format!("P({width},{taps})"),
-        Some(inner) => format!("P({width},{taps},{inner})"),
+        Some(inner) if inner == width => format!("{letter}({width},{taps})"),
+        Some(inner) => format!("{letter}({width},{taps},{inner})"),
         None if back == 1 => format!("({width},{taps})"),
         None => format!("({width},{taps},{back})"),
     }
@@ -91,7 +92,8 @@ impl Parser<'_> {
     }
 
     fn atom(&mut self, depth: usize) -> Result<Value> {
-        let is_projected = self.take('P');
+        let remembers = self.take('R');
+        let is_projected = remembers || self.take('P');
         let close = if self.take('(') {
             ')'
         } else if is_projected {
@@ -121,9 +123,10 @@ impl Parser<'_> {
                 return Err(self.error(&format!("expected a comma or {close}")));
             }
         }
+        let block = if remembers { Layer::remembering } else { Layer::projected };
         match (&numbers[..], layers.is_empty()) {
-            (&[width, taps], true) if is_projected => Ok(Value::Layer(Layer::projected(width, taps, width))),
-            (&[width, taps, inner], true) if is_projected => Ok(Value::Layer(Layer::projected(width, taps, inner))),
+            (&[width, taps], true) if is_projected => Ok(Value::Layer(block(width, taps, width))),
+            (&[width, taps, inner], true) if is_projected => Ok(Value::Layer(block(width, taps, inner))),
             _ if is_projected => Err(self.error(PROJECTED_FORMS)),
             ([], _) => self.list(&layers, 1),
             (&[width, taps], true) => Ok(Value::Layer(Layer::new(width, taps, 1))),
@@ -209,6 +212,7 @@ mod tests {
             (&"(".repeat(100_000), "at most 16 deep"),
             ("[]", "1 to 512 layers, not 0"),
             ("[P(8)]", "P(width, taps)"),
+            ("[R(8,4,4,1)]", "R(…) remembers"),
             ("[P[8,4]]", "P(width, taps)"),
             ("[P(8,4,0)]", "layer 1: a width"),
             ("[(0,4)]", "layer 1: a width"),
@@ -233,7 +237,7 @@ mod tests {
 
     #[test]
     fn writes_repeats_of_whole_blocks() {
-        let text = "[(8,1)]+[(4,1,0),(4,5,0),(8,1,3)]*3+[(9,1,0),(9,1,0),(16,1,3)]+[(16,2)]*4+[P(16,3)]*2+[P(16,3,9)]";
+        let text = "[(8,1)]+[(4,1,0),(4,5,0),(8,1,3)]*3+[(9,1,0),(9,1,0),(16,1,3)]+[(16,2)]*4+[P(16,3)]*2+[R(16,3,9)]";
         assert_eq!(write(&parse(text).unwrap()), text);
     }
 

@@ -30,7 +30,8 @@ pub struct ShapeChanges {
     /// The width of the word embedding.
     #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_parser = flags::count::<usize>))]
     pub embed: Option<usize>,
-    /// The layers, in fairseq's notation: `[(850,6)]*3+[(850,1)]`, or `[P(192,3,96)]*6` for projected blocks.
+    /// The layers, in fairseq's notation: `[(850,6)]*3+[(850,1)]`, `[P(192,3,96)]*6` for projected blocks, or
+    /// `[R(160,2,96)]*6` for blocks that remember.
     #[cfg_attr(feature = "cli", arg(long, value_name = "LIST"))]
     pub layers: Option<Layers>,
     /// Where the tails of the adaptive softmax start; none is a full softmax.

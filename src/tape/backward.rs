@@ -61,6 +61,11 @@ impl Derivation<'_> {
             Core::Conv { input, weights, .. } => {
                 Backward::Conv { gradient, input, weights, backprop: self.add_share(input) }
             }
+            Core::Scan { input, weights, gate } => {
+                let result = self.program.add_buffer(self.program.buffers[input]);
+                self.settle(input, Some(result), None);
+                Backward::Scan { gradient, input, weights, gate, result }
+            }
             Core::Lstm { input, weights } => {
                 Backward::Lstm { gradient, input, weights, backprop: self.add_share(input) }
             }

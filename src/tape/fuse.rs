@@ -33,7 +33,7 @@ pub(super) fn forward(network: &Network, goal: Goal, program: &mut Program) -> B
 
     let mut buffer_of = vec![Buffer::MAX; network.ops.len()];
     for group in groups {
-        let shape = BufferShape { width: network.widths[group.result], parts: 1 };
+        let shape = BufferShape { width: network.widths[group.result], parts: network.parts(group.result) };
         let mut emit = Emit::default();
         if let Some((skip, scale)) = group.residual {
             emit.residual = Some(Residual { skip: buffer_of[skip], scale });
@@ -103,6 +103,7 @@ fn group(network: &Network, keep_dropout: bool) -> (Vec<Group>, OpId) {
                 let core = Core::Conv { input: resolve(input), weights, gate, preactivations: None };
                 groups.push(Group::new(core, id));
             }
+            Op::Scan { input, weights, gate } => groups.push(Group::new(Core::Scan { input, weights, gate }, id)),
             Op::Lstm { input, weights } => {
                 let core = Core::Lstm { input: resolve(input), weights };
                 groups.push(Group::new(core, id));

@@ -5,16 +5,16 @@ mod compile;
 mod fuse;
 mod gate;
 mod network;
+mod output;
 pub(crate) mod program;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use gate::Gate;
 pub use network::Network;
-use network::Tail;
-pub(crate) use network::{LstmWeights, Op, Softmax, WeightsId};
+pub(crate) use network::{LstmWeights, Op, Softmax, Tail, WeightsId};
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::tensor::{Init, Tensor, Weights};
 
 pub(crate) const MAX_WIDTH: usize = 16_384;
@@ -86,11 +86,23 @@ impl Tape {
 
     /// A causal convolution with a bias over `taps` positions, then `gate`, which leaves `width` channels.
     pub fn conv(&mut self, name: &str, x: Tensor, width: usize, taps: usize, gate: Gate) -> Result<Tensor> {
-        check_width(name, width)?;
-        ensure!((1..=MAX_TAPS).contains(&taps), "{name}: a convolution has 1 to {MAX_TAPS} taps, not {taps}");
-        let weights = self.layer_weights(name, x, width, taps, gate)?;
-        let weights = self.add_weights(Weights { is_transposed: true, ..weights })?;
+        let weights = self.add_weights(self.conv_weights(name, x, width, taps, gate)?)?;
         self.record(Op::Conv { input: x.op, weights, gate }, width)
+    }
+
+    /// A convolution whose `gate` remembers. It has one more output, `f`, and the gate reads a running mean `m` in place
+    /// of the value `a`:
+    ///
+    /// ```text
+    /// [a, f, g] = conv(x)
+    /// m[t] = m[t−1] + σ(f[t]) ⊗ (a[t] − m[t−1])
+    /// y = m ⊗ σ(g)                                 for Gate::Glu
+    /// ```
+    pub fn scanned_conv(&mut self, name: &str, x: Tensor, width: usize, taps: usize, gate: Gate) -> Result<Tensor> {
+        let plain = self.conv_weights(name, x, width, taps, gate)?;
+        let weights = self.add_weights(Weights { parts: plain.parts + 1, feeds_scan: true, ..plain })?;
+        let preactivations = self.record(Op::Conv { input: x.op, weights, gate: Gate::Linear }, width)?;
+        self.record(Op::Scan { input: preactivations.op, weights, gate }, width)
     }
 
     /// A linear map with a bias, to `width` channels.
@@ -131,62 +143,6 @@ impl Tape {
         self.record(Op::Lstm { input, weights }, width)
     }
 
-    /// Ends the tape with a linear map to the whole vocabulary and a softmax.
-    pub fn softmax(mut self, name: &str, x: Tensor) -> Result<Network> {
-        let vectors = self.layer_weights(name, x, self.vocab_size, 1, Gate::Linear)?;
-        let head = self.add_weights(Weights { is_table: true, ..vectors })?;
-        let softmax = Softmax { input: x.op, head, head_words: self.vocab_size, tails: Vec::new() };
-        self.finish(softmax)
-    }
-
-    /// Ends the tape with a softmax over the whole vocabulary whose word vectors are the table that `embedded` was
-    /// looked up in. The table gains a bias for each word, under its own name.
-    ///
-    /// ```
-    /// let mut tape = gcnn::Tape::new(1000)?;
-    /// let x = tape.embed("words", 64)?;
-    /// let h = tape.lstm("layer", x, 64)?;
-    /// let parameters = tape.tied_softmax(x, h)?.parameters();
-    /// assert_eq!(parameters[..2], [("words.weight".into(), vec![1000, 64]), ("words.bias".into(), vec![1000])]);
-    /// # Ok::<(), gcnn::Error>(())
-    /// ```
-    pub fn tied_softmax(mut self, embedded: Tensor, x: Tensor) -> Result<Network> {
-        let input = self.own(x)?;
-        let Op::Embed { table } = self.ops[self.own(embedded)?] else {
-            return Err(Error::Invalid("a softmax can only be tied to the result of `embed`".into()));
-        };
-        let Weights { name, inputs, biased, is_multiplied, has_sparse_gradient, .. } = &mut self.weights[table];
-        ensure!(x.width == *inputs, "{name}: a softmax tied to it reads {inputs} channels, not {}", x.width);
-        *biased = true;
-        *is_multiplied = true;
-        *has_sparse_gradient = false;
-        let softmax = Softmax { input, head: table, head_words: self.vocab_size, tails: Vec::new() };
-        self.finish(softmax)
-    }
-
-    /// Ends the tape with an adaptive softmax. The head holds the words below `cutoffs[0]`; each tail holds those up to
-    /// the next cutoff, and is a quarter as wide as the one before.
-    pub fn adaptive_softmax(mut self, name: &str, x: Tensor, cutoffs: &[usize]) -> Result<Network> {
-        let input = self.own(x)?;
-        check_cutoffs(cutoffs, self.vocab_size, x.width)?;
-        let xavier = |name: String, outputs: usize, inputs: usize| {
-            let bound = (6.0 / (outputs + inputs) as f64).sqrt();
-            Weights::matrix(&name, outputs, inputs, Init::Uniform { bound })
-        };
-        let table = |name, words, inputs| Weights { is_table: true, ..xavier(name, words, inputs) };
-        let head = self.add_weights(table(format!("{name}.head"), cutoffs[0] + cutoffs.len(), x.width))?;
-        let mut tails = Vec::new();
-        for (index, &first) in cutoffs.iter().enumerate() {
-            let end = cutoffs.get(index + 1).copied().unwrap_or(self.vocab_size);
-            let ids = first..end;
-            let width = tail_width(x.width, index);
-            let projection = self.add_weights(xavier(format!("{name}.tail.{index}.0"), width, x.width))?;
-            let words = self.add_weights(table(format!("{name}.tail.{index}.2"), ids.len(), width))?;
-            tails.push(Tail { ids, projection, words });
-        }
-        self.finish(Softmax { input, head, head_words: cutoffs[0], tails })
-    }
-
     /// The operation that produces `x`, which must be of this tape.
     fn own(&self, x: Tensor) -> Result<usize> {
         ensure!(x.tape == self.id, "the tensor belongs to another tape");
@@ -198,6 +154,12 @@ impl Tape {
         self.ops.push(op);
         self.widths.push(width);
         Ok(Tensor { tape: self.id, op: self.ops.len() - 1, width })
+    }
+
+    fn conv_weights(&self, name: &str, x: Tensor, width: usize, taps: usize, gate: Gate) -> Result<Weights> {
+        check_width(name, width)?;
+        ensure!((1..=MAX_TAPS).contains(&taps), "{name}: a convolution has 1 to {MAX_TAPS} taps, not {taps}");
+        Ok(Weights { is_transposed: true, ..self.layer_weights(name, x, width, taps, gate)? })
     }
 
     fn layer_weights(&self, name: &str, x: Tensor, width: usize, taps: usize, gate: Gate) -> Result<Weights> {
@@ -216,41 +178,9 @@ impl Tape {
         self.weights.push(weights);
         Ok(self.weights.len() - 1)
     }
-
-    fn finish(self, softmax: Softmax) -> Result<Network> {
-        let mut used = vec![false; self.ops.len()];
-        for op in self.ops.iter().flat_map(Op::inputs).chain([softmax.input]) {
-            used[op] = true;
-        }
-        if let Some(unused) = used.iter().position(|&used| !used) {
-            return Err(Error::Invalid(format!("the result of the tape's operation {} is never used", unused + 1)));
-        }
-        Ok(Network { ops: self.ops, widths: self.widths, weights: self.weights, softmax, vocab_size: self.vocab_size })
-    }
-}
-
-fn tail_width(width: usize, tail: usize) -> usize {
-    width >> (2 * (tail + 1))
 }
 
 fn check_width(name: &str, width: usize) -> Result<()> {
     ensure!((1..=MAX_WIDTH).contains(&width), "{name}: a width is 1 to {MAX_WIDTH} channels, not {width}");
-    Ok(())
-}
-
-fn check_cutoffs(cutoffs: &[usize], vocab_size: usize, width: usize) -> Result<()> {
-    let count = cutoffs.len();
-    ensure!((1..=MAX_TAILS).contains(&count), "an adaptive softmax has 1 to {MAX_TAILS} cutoffs, not {count}");
-    ensure!(
-        cutoffs[0] > 0 && cutoffs.is_sorted_by(|a, b| a < b),
-        "the cutoffs {cutoffs:?} are out of order: each must be above 0 and above the one before"
-    );
-    let last = cutoffs[count - 1];
-    ensure!(last < vocab_size, "the cutoff {last} is past the vocabulary: it must be below its {vocab_size} words");
-    ensure!(
-        tail_width(width, count - 1) > 0,
-        "{count} cutoffs need a last layer of at least {} channels, not {width}: each tail is a quarter as wide",
-        1 << (2 * count)
-    );
     Ok(())
 }

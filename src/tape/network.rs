@@ -38,6 +38,13 @@ pub(crate) enum Op {
         weights: WeightsId,
         gate: Gate,
     },
+    /// Reads the parts `[a, f]` or `[a, f, g]` that the convolution by `weights` has made, and gives `gate(m, g)`, where
+    /// `m[t] = m[t−1] + σ(f[t]) · (a[t] − m[t−1])`.
+    Scan {
+        input: OpId,
+        weights: WeightsId,
+        gate: Gate,
+    },
     Residual {
         input: OpId,
         skip: OpId,
@@ -66,12 +73,20 @@ pub(crate) struct Softmax {
     pub tails: Vec<Tail>,
 }
 
-/// A cluster of rare words, which is scored from a narrower projection of the softmax's input.
+/// A cluster of rare words, which is scored only where one of them is the target.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Tail {
     pub ids: Range<usize>,
-    pub projection: WeightsId,
+    /// The map from the softmax's input to the width of `words`. A tied tail has none.
+    pub projection: Option<WeightsId>,
     pub words: WeightsId,
+}
+
+impl Tail {
+    /// The matrices that a target in it is multiplied by.
+    pub fn products(&self) -> impl Iterator<Item = WeightsId> + use<> {
+        self.projection.into_iter().chain([self.words])
+    }
 }
 
 /// Rows that an operation needs from before a segment, and leaves for the segment that continues it.
@@ -92,6 +107,7 @@ impl Op {
             |owner: WeightsId, rows, is_running_sum| Carry { owner, rows, width: all[owner].inputs, is_running_sum };
         match *self {
             Op::Conv { weights, .. } => vec![carry(weights, all[weights].taps - 1, false)],
+            Op::Scan { weights, .. } => vec![Carry { width: all[weights].width, ..carry(weights, 1, true) }],
             // These are `h` and `c`.
             Op::Lstm { weights, .. } => vec![carry(weights.recurrent, 1, false), carry(weights.recurrent, 1, true)],
             Op::Embed { .. } | Op::Dropout { .. } | Op::Residual { .. } => vec![],
@@ -103,14 +119,24 @@ impl Op {
         match *self {
             Op::Conv { weights, .. } => vec![weights],
             Op::Lstm { weights, .. } => vec![weights.input, weights.recurrent],
-            Op::Embed { .. } | Op::Dropout { .. } | Op::Residual { .. } => vec![],
+            Op::Embed { .. } | Op::Dropout { .. } | Op::Scan { .. } | Op::Residual { .. } => vec![],
+        }
+    }
+
+    pub(super) fn weights_mut(&mut self) -> Vec<&mut WeightsId> {
+        match self {
+            Op::Embed { table: weights } | Op::Conv { weights, .. } | Op::Scan { weights, .. } => vec![weights],
+            Op::Lstm { weights, .. } => vec![&mut weights.input, &mut weights.recurrent],
+            Op::Dropout { .. } | Op::Residual { .. } => vec![],
         }
     }
 
     pub fn inputs(&self) -> Vec<OpId> {
         match *self {
             Op::Embed { .. } => vec![],
-            Op::Dropout { input, .. } | Op::Conv { input, .. } | Op::Lstm { input, .. } => vec![input],
+            Op::Dropout { input, .. } | Op::Conv { input, .. } | Op::Scan { input, .. } | Op::Lstm { input, .. } => {
+                vec![input]
+            }
             Op::Residual { input, skip, .. } => vec![input, skip],
         }
     }
@@ -119,7 +145,7 @@ impl Op {
     pub fn dropout_input(&self) -> Option<OpId> {
         match *self {
             Op::Dropout { input, .. } => Some(input),
-            Op::Embed { .. } | Op::Conv { .. } | Op::Residual { .. } | Op::Lstm { .. } => None,
+            Op::Embed { .. } | Op::Conv { .. } | Op::Scan { .. } | Op::Residual { .. } | Op::Lstm { .. } => None,
         }
     }
 }
@@ -158,6 +184,23 @@ impl Network {
         parameters
     }
 
+    /// The matrices in which the embedding `table` looks words up, each with the words of its first rows. There are
+    /// several if an adaptive softmax is tied to it.
+    pub(crate) fn tables(&self, table: WeightsId) -> Vec<(WeightsId, Range<usize>)> {
+        let softmax = &self.softmax;
+        if !softmax.is_tied_to(table) {
+            return vec![(table, 0..self.vocab_size)];
+        }
+        let tails = softmax.tails.iter().map(|tail| (tail.words, tail.ids.clone()));
+        [(table, 0..softmax.head_words)].into_iter().chain(tails).collect()
+    }
+
+    /// How many values the result of `op` has for each channel. Only what a scan reads has several.
+    pub(crate) fn parts(&self, op: OpId) -> usize {
+        let Op::Conv { weights, gate, .. } = self.ops[op] else { return 1 };
+        self.weights[weights].parts / gate.parts()
+    }
+
     /// All that a state holds, apart from the softmax's last input.
     pub(crate) fn carries(&self) -> impl Iterator<Item = Carry> {
         self.ops.iter().flat_map(|op| op.carries(&self.weights))
@@ -173,7 +216,7 @@ impl Network {
         self.weights.iter().map(|weights| weights.taps).max().unwrap_or(1)
     }
 
-    /// How many tokens a prediction can depend on. It is `None` for a recurrent network, which has no limit.
+    /// How many tokens a prediction can depend on. It is `None` with a scan or an LSTM, which have no limit.
     pub fn context(&self) -> Option<usize> {
         let mut reach: Vec<usize> = Vec::new();
         for op in &self.ops {

@@ -61,7 +61,12 @@ pub(crate) enum Core {
         gate: Gate,
         preactivations: Option<Buffer>,
     },
-    /// What else the backward pass needs of the recurrence is the backend's to keep.
+    /// What else the backward pass needs of this or of an LSTM is the backend's to keep. It takes no residual.
+    Scan {
+        input: Buffer,
+        weights: WeightsId,
+        gate: Gate,
+    },
     Lstm {
         input: Buffer,
         weights: LstmWeights,
@@ -76,10 +81,34 @@ pub(crate) enum Core {
 /// parameters and the input. For a convolution, that result is the pre-activations.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Backward {
-    Embed { gradient: Buffer, table: WeightsId },
-    Conv { gradient: Buffer, input: Buffer, weights: WeightsId, backprop: Backprop },
-    Lstm { gradient: Buffer, input: Buffer, weights: LstmWeights, backprop: Backprop },
-    Pointwise { gradient: Buffer, backprop: Backprop },
+    Embed {
+        gradient: Buffer,
+        table: WeightsId,
+    },
+    Conv {
+        gradient: Buffer,
+        input: Buffer,
+        weights: WeightsId,
+        backprop: Backprop,
+    },
+    /// Nothing else reads a scan's input, so its gradient goes to `result` as it is.
+    Scan {
+        gradient: Buffer,
+        input: Buffer,
+        weights: WeightsId,
+        gate: Gate,
+        result: Buffer,
+    },
+    Lstm {
+        gradient: Buffer,
+        input: Buffer,
+        weights: LstmWeights,
+        backprop: Backprop,
+    },
+    Pointwise {
+        gradient: Buffer,
+        backprop: Backprop,
+    },
 }
 
 /// The forward epilogue: what a fused operation does with its result `y` while that is still in registers.
@@ -153,7 +182,10 @@ impl Core {
     pub(super) fn input_mut(&mut self) -> Option<&mut Buffer> {
         match self {
             Core::Embed { .. } => None,
-            Core::Conv { input, .. } | Core::Lstm { input, .. } | Core::Pointwise { input } => Some(input),
+            Core::Conv { input, .. }
+            | Core::Scan { input, .. }
+            | Core::Lstm { input, .. }
+            | Core::Pointwise { input } => Some(input),
         }
     }
 
@@ -168,7 +200,7 @@ impl Core {
         match self {
             Core::Conv { weights, .. } => vec![weights],
             Core::Lstm { weights, .. } => vec![weights.input, weights.recurrent],
-            Core::Embed { .. } | Core::Pointwise { .. } => vec![],
+            Core::Embed { .. } | Core::Scan { .. } | Core::Pointwise { .. } => vec![],
         }
     }
 }
@@ -193,7 +225,11 @@ impl FusedOp {
         let mut buffers = match *self {
             FusedOp::Forward(forward) => forward.reads().collect(),
             FusedOp::Softmax { input, .. } => vec![input],
-            FusedOp::Backward(Backward::Conv { gradient, input, .. } | Backward::Lstm { gradient, input, .. }) => {
+            FusedOp::Backward(
+                Backward::Conv { gradient, input, .. }
+                | Backward::Scan { gradient, input, .. }
+                | Backward::Lstm { gradient, input, .. },
+            ) => {
                 vec![gradient, input]
             }
             FusedOp::Backward(Backward::Embed { gradient, .. } | Backward::Pointwise { gradient, .. }) => {
@@ -208,6 +244,9 @@ impl FusedOp {
 
     pub fn writes(&self) -> Vec<Buffer> {
         let mut buffers: Vec<Buffer> = self.forward().into_iter().flat_map(Forward::writes).collect();
+        if let FusedOp::Backward(Backward::Scan { result, .. }) = *self {
+            buffers.push(result);
+        }
         if let Some(Backprop { sum, gate, .. }) = self.backprop() {
             buffers.extend(sum.into_iter().chain(gate.map(|gate| gate.gradient)));
         }
@@ -216,7 +255,7 @@ impl FusedOp {
 
     fn backprop(&self) -> Option<Backprop> {
         match *self {
-            FusedOp::Forward(_) | FusedOp::Backward(Backward::Embed { .. }) => None,
+            FusedOp::Forward(_) | FusedOp::Backward(Backward::Embed { .. } | Backward::Scan { .. }) => None,
             FusedOp::Softmax { backprop, .. } => backprop,
             FusedOp::Backward(
                 Backward::Conv { backprop, .. }

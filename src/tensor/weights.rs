@@ -15,7 +15,8 @@ pub(crate) struct Weights {
     pub suffix: &'static str,
     /// Whether files hold the matrix with a column for each output, as fairseq does for a convolution.
     pub is_transposed: bool,
-    /// The outputs are `parts` consecutive groups of `width`: value and gate, or an LSTM's i, f, g and o.
+    /// The outputs are `parts` consecutive groups of `width`: value and gate, a scan's a, f and g, or an LSTM's
+    /// i, f, g and o.
     pub parts: usize,
     pub width: usize,
     pub taps: usize,
@@ -25,6 +26,8 @@ pub(crate) struct Weights {
     pub normalized: bool,
     pub biased: bool,
     pub init: Init,
+    /// Whether its second part is a scan's `f`, whose biases do not start at zero.
+    pub feeds_scan: bool,
     /// Whether products read the matrix, so that backends keep packed copies of it.
     pub is_multiplied: bool,
     /// Whether it has a row for each word. Such a table takes AdamW's steps even under Muon.
@@ -41,7 +44,7 @@ pub(crate) enum Field {
     Bias,
 }
 
-/// The distribution of a new matrix. Gains start at their row's norm, and biases at zero.
+/// The distribution of a new matrix. Gains start at their row's norm.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Init {
     /// Dropout raises its output's variance by `1 / (1 − p)`, which a matrix that reads it starts by undoing.
@@ -57,6 +60,9 @@ pub(crate) enum Init {
 /// `<pad>`, whose row starts at zero, as in fairseq, in an embedding that is only looked up.
 const PAD_ID: usize = 1;
 
+/// A scan's channels start with biases of `f` from 0 down to this, and so with memories of 2 to about 20 tokens.
+const SLOWEST_SCAN_BIAS: f32 = -3.0;
+
 impl Weights {
     /// A plain matrix, which products read. It has no gain and no bias.
     pub fn matrix(name: &str, width: usize, inputs: usize, init: Init) -> Weights {
@@ -71,6 +77,7 @@ impl Weights {
             normalized: false,
             biased: false,
             init,
+            feeds_scan: false,
             is_multiplied: true,
             is_table: false,
             has_sparse_gradient: false,
@@ -148,6 +155,16 @@ impl Weights {
             }
         });
         matrix
+    }
+
+    pub fn initial_biases(&self) -> Vec<f32> {
+        let mut biases = vec![0.0; self.outputs()];
+        if self.feeds_scan {
+            for (channel, bias) in biases[self.width..2 * self.width].iter_mut().enumerate() {
+                *bias = SLOWEST_SCAN_BIAS * channel as f32 / self.width as f32;
+            }
+        }
+        biases
     }
 
     pub fn row_norms(&self, matrix: &[f32]) -> Vec<f32> {

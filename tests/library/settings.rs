@@ -101,10 +101,10 @@ fn each_setting_changes_only_itself_on_each_base() {
         }
         let of_weights = "embed layers lstm cutoffs gate weight_norm tied";
         let expected = match base_name {
-            "automatic" | "one file" | "like" => "cutoffs".to_owned(),
+            "automatic" | "one file" | "like" => String::new(),
             "built in" => "window hold betas table_lr_scale".to_owned(),
             "small" => "hold betas table_lr_scale".to_owned(),
-            "ptb-fast" => "cutoffs window".to_owned(),
+            "ptb-fast" => "window".to_owned(),
             "fine-tuned" => of_weights.to_owned(),
             _ => format!("{of_weights} mode window batch_tokens optimizer seed"),
         };

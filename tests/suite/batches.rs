@@ -16,8 +16,8 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-fn specimens() -> [Specimen; 2] {
-    [Design::typical(), Design::recurrent()].map(Specimen::new)
+fn specimens() -> [Specimen; 3] {
+    [Design::typical(), Design::remembering(), Design::recurrent()].map(Specimen::new)
 }
 
 fn context_only_rows(platform: &Platform) {
@@ -73,8 +73,8 @@ fn rewrite(design: &Design, sequence: &mut Sequence, start: usize) {
 }
 
 fn later_tokens_change_nothing(platform: &Platform) {
-    let [convolutional, recurrent] = specimens();
-    for (specimen, length, starts) in [(convolutional, 150, [1, 64, 127, 149]), (recurrent, 20, [1, 2, 11, 19])] {
+    for (specimen, length) in specimens().into_iter().zip([150, 150, 20]) {
+        let starts = if length == 150 { [1, 64, 127, 149] } else { [1, 2, 11, 19] };
         let original = specimen.sequences(&[length]);
         for setup in platform.usual() {
             let mut engine = specimen.engine(setup);

@@ -42,7 +42,7 @@ fn integers_are_refused_by_name(platform: &Platform) {
 }
 
 fn int8_scores_follow_the_oracle(platform: &Platform) {
-    for design in [Design::typical(), Design::recurrent()] {
+    for design in [Design::typical(), Design::remembering(), Design::recurrent()] {
         Specimen::new(design).check_scores(&platform.for_scoring, &[40, 1, 9]);
     }
 }
@@ -99,12 +99,15 @@ fn no_score_depends_on_a_later_token(platform: &Platform) {
     }
 }
 
-/// A window's later tokens reach its earlier outputs through rounding, which a model must not be able to read.
+/// A window's later tokens reach its earlier outputs through rounding, which a model must not be able to read. Nor
+/// may a scan let them through.
 fn nothing_is_learnt_from_random_words(platform: &Platform) {
     const WORDS: usize = 4;
     let mut design = Design::new(WORDS, &[]);
     let x = design.embed(64);
-    design.block(x, &[(64, 4)], Gate::Glu);
+    let x = design.block(x, &[(64, 4)], Gate::Glu);
+    let remembered = design.scanned_conv(x, 64, 2, Gate::Glu);
+    design.residual(remembered, x, 0.5);
     let setup = platform.automatic.with(|options| options.precision = Precision::Int16);
     let mut engine = Engine::new(design.network().unwrap(), &setup.0).unwrap();
     let mut random = Random::new(3);

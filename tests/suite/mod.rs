@@ -10,6 +10,7 @@ mod formats;
 mod lstm;
 mod oracle;
 mod ranges;
+mod scan;
 mod softmax;
 mod states;
 mod support;
@@ -56,6 +57,7 @@ pub fn trials(family: &str, device: Device, platform: Result<Platform, String>) 
         ("formats", formats::cases(device)),
         ("lstm", lstm::cases()),
         ("ranges", ranges::cases()),
+        ("scan", scan::cases()),
         ("softmax", softmax::cases()),
         ("states", states::cases()),
         ("tapes", tapes::cases()),

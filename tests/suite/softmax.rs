@@ -10,6 +10,7 @@ pub(super) fn cases() -> Vec<Case> {
         full_over_several_tiles,
         full_over_two_words,
         tied_to_the_embedding,
+        tails_tied_to_the_embedding,
         clusters_of_one_word,
         tails_of_width_200_50_12_3,
         tails_of_width_128_32_8_2,
@@ -60,8 +61,15 @@ fn full_over_two_words(platform: &Platform) {
 
 /// The table's gradient has a share from the softmax and one from the lookup, and none from the batch before.
 fn tied_to_the_embedding(platform: &Platform) {
-    let specimen = Specimen::new(Design::tied(333, 37));
+    let specimen = Specimen::new(Design::tied(333, 37, &[]));
     let batches = [with_counts(&specimen, &[140]), with_counts(&specimen, &[9])];
+    specimen.check_batches(platform.usual(), &batches, 0.25);
+}
+
+/// A tail without targets still has a gradient from the lookup.
+fn tails_tied_to_the_embedding(platform: &Platform) {
+    let specimen = Specimen::new(Design::tied(333, 37, &[31, 200]));
+    let batches = [[60, 45, 35], [9, 0, 1]].map(|counts| with_counts(&specimen, &counts));
     specimen.check_batches(platform.usual(), &batches, 0.25);
 }
 

@@ -24,6 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
         config.layers = layers;
         config.gate = gate;
         config.cutoffs = cutoffs.to_vec();
+        config.tied = name.ends_with("tied");
         Case::new(name, move |platform: &Platform| {
             for setup in platform.usual().iter().chain(&platform.for_scoring) {
                 check(&mut model(&config, setup), setup);
@@ -39,6 +40,10 @@ pub(super) fn cases() -> Vec<Case> {
         case("beam_bottleneck", beam, bottleneck, Gate::Glu, &[]),
         case("beam_sixteen_taps", beam, gcnn("[(20,16)]"), Gate::Glu, &[40]),
         case("beam_projected", beam, gcnn("[P(20,3,35),(20,2),P(33,4)]"), Gate::Glu, &[40]),
+        case("beam_remembering_tied", beam, gcnn("[R(20,3,70),R(20,1)]"), Gate::Glu, &[40]),
+        case("wide_beam_remembering", wide_beam, gcnn("[R(20,2)]"), Gate::Tanh, &[40]),
+        case("pieces_remembering", pieces, gcnn("[R(20,2)]*2"), Gate::Glu, &[40]),
+        case("distribution_lstm_tied", distribution, Layers::Lstm(vec![19]), Gate::Glu, &[5, 30]),
         case("beam_lstm", beam, Layers::Lstm(vec![19, 34]), Gate::Glu, &[40]),
         case("wide_beam", wide_beam, gcnn("[(20,3)]*2"), Gate::Glu, &[40]),
         case("wide_beam_lstm", wide_beam, Layers::Lstm(vec![19]), Gate::Glu, &[40]),
@@ -123,6 +128,18 @@ fn wide_beam(model: &mut Model, setup: &Setup) {
     let mut pool = vec![Hypothesis::start(model)];
     for count in [33, 140, 20] {
         pool = record.grow(model, &pool, count, &mut random);
+    }
+    record.check(model, setup);
+}
+
+/// A long sequence is read in pieces that end on both sides of a scan's chunk.
+fn pieces(model: &mut Model, setup: &Setup) {
+    let mut record = Record::default();
+    let mut random = Random::new(10);
+    let mut hypothesis = Hypothesis::start(model);
+    for length in [62, 63, 64, 1, 200] {
+        hypothesis = hypothesis.read(model, &random.tokens(length, 0..100));
+        hypothesis = record.grow(model, &[hypothesis], 2, &mut random).remove(0);
     }
     record.check(model, setup);
 }

@@ -11,7 +11,7 @@ const WIDTH: usize = 22;
 type Recorder = fn(&mut Design, Node) -> Node;
 
 pub(super) fn cases() -> Vec<Case> {
-    let tapes: [(&str, Recorder); 14] = [
+    let tapes: [(&str, Recorder); 15] = [
         ("embedding_alone", |_, x| x),
         ("dropout_before_the_softmax", |d, x| {
             let h = glu(d, x);
@@ -54,6 +54,12 @@ pub(super) fn cases() -> Vec<Case> {
             let h = d.lstm(x, WIDTH);
             let y = d.residual(h, x, 0.7);
             d.dropout(y)
+        }),
+        ("scan_with_several_readers", |d, x| {
+            let h = d.scanned_conv(x, WIDTH, 3, Gate::Glu);
+            let dropped = d.dropout(h);
+            let y = d.scanned_conv(dropped, WIDTH, 1, Gate::Glu);
+            d.residual(y, h, 0.7)
         }),
         ("two_embeddings", |d, x| {
             let other = d.embed(WIDTH);

@@ -4,14 +4,14 @@ use std::ops::ControlFlow;
 
 use gcnn::data::{Dataset, PrepareOptions};
 use gcnn::train::{Event, Recipe, Run, StepMetrics};
-use gcnn::{Config, Device, Layers, Model, Options, Precision};
+use gcnn::{Config, Device, Model, Options, Precision};
 
 use super::support::compare::assert_relative;
 use super::support::{Platform, Random, shared_folder, write_parameters};
 use super::{Case, cases};
 
 pub(super) fn cases(device: Device) -> Vec<Case> {
-    if device == Device::Cpu { Vec::new() } else { cases![small_follows_the_cpu, carried_lstm_state_follows_the_cpu] }
+    if device == Device::Cpu { Vec::new() } else { cases![small_follows_the_cpu, carried_states_follow_the_cpu] }
 }
 
 fn small_follows_the_cpu(platform: &Platform) {
@@ -29,18 +29,20 @@ fn small_follows_the_cpu(platform: &Platform) {
 }
 
 /// Windows are short and the weights large, so that a state that is lost or mixed up between batches shows.
-fn carried_lstm_state_follows_the_cpu(platform: &Platform) {
+fn carried_states_follow_the_cpu(platform: &Platform) {
     let mut config = Config::preset("lstm-small").unwrap();
     config.embed = 12;
-    config.layers = Layers::Lstm(vec![20, 33]);
     config.cutoffs = vec![30];
     let mut recipe = Recipe::for_preset("lstm-small").unwrap();
     recipe.window = 3;
     recipe.batch_tokens = 45;
-    compare(platform, config, &Dataset::built_in().unwrap(), &recipe, |model| {
-        let parameters = Random::new(1).parameters(model.engine().network());
-        write_parameters(model.engine(), &parameters);
-    });
+    for layers in ["LSTM[20,33]", "[R(20,2,33)]*2"] {
+        config.layers = layers.parse().unwrap();
+        compare(platform, config.clone(), &Dataset::built_in().unwrap(), &recipe, |model| {
+            let parameters = Random::new(1).parameters(model.engine().network());
+            write_parameters(model.engine(), &parameters);
+        });
+    }
 }
 
 fn compare(

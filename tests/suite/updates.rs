@@ -28,7 +28,7 @@ pub(super) fn cases() -> Vec<Case> {
         non_finite_step_changes_nothing,
         adamw,
         muon,
-        muon_on_an_lstm_and_a_tied_embedding,
+        muon_on_an_lstm_a_scan_and_a_tied_embedding,
         muon_on_stacks_of_several_tiles,
         rows_that_are_not_looked_up_for_long_keep_moving,
         another_optimizer_starts_afresh,
@@ -134,7 +134,7 @@ fn tied_embedding(platform: &Platform) {
         step.weight_decay = 0.05;
         step.dropout = 0.2;
     };
-    check_schedule(platform, &Design::tied(300, 40), &schedule(&[1.0, 2.0, 0.5], settings));
+    check_schedule(platform, &Design::tied(300, 40, &[120]), &schedule(&[1.0, 2.0, 0.5], settings));
 }
 
 /// Normalised rows of 21 and of 4,515 weights, and a normalised full softmax.
@@ -193,9 +193,9 @@ fn muon(platform: &Platform) {
     check_steps(platform, &design, &batches(&design, steps.len(), &[120, 60]), &steps);
 }
 
-fn muon_on_an_lstm_and_a_tied_embedding(platform: &Platform) {
+fn muon_on_an_lstm_a_scan_and_a_tied_embedding(platform: &Platform) {
     let steps = adaptive_steps(Muon, &[0.01, 0.02]);
-    for design in [Design::recurrent(), Design::tied(70, 20)] {
+    for design in [Design::recurrent(), Design::remembering(), Design::tied(70, 20, &[30])] {
         check_steps(platform, &design, &batches(&design, steps.len(), &[8; 16]), &steps);
     }
 }

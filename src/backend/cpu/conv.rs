@@ -82,7 +82,7 @@ impl Execution<'_> {
             for tap in 1..parameters.weights.taps {
                 self.carry(layout.row(weights, tap - 1), &|last| self.tap(input, weights, last, tap));
             }
-            work += self.context.buffer_traffic(rows * parameters.weights.width * emit_sweeps(emit));
+            work += self.context.buffer_traffic(rows * parameters.weights.outputs() / parts * emit_sweeps(emit));
             // The product counted its sums as stored, which they are only if they are kept.
             if preactivations.is_none() {
                 work.bytes -= self.context.buffer_traffic(rows * parameters.weights.outputs()).bytes;

@@ -71,7 +71,7 @@ impl Footprint {
         layers.map(encoded).max().unwrap_or(0)
     }
 
-    /// Counts the most buffers that are live at once, with what the LSTMs keep and the softmax's chunk.
+    /// Counts the most buffers that are live at once, with what scans and LSTMs keep and the softmax's chunk.
     pub fn pass_bytes(self, network: &Network, rows: usize, learn: Option<&Learn>) -> usize {
         let program = Program::new(network, goal_of(learn));
         let mut packets = rows * (self.peak_packets_per_row(network, &program) + self.operand_packets_per_row(network));
@@ -111,6 +111,7 @@ impl Footprint {
                 let packets = packets_for(network.weights[weights.recurrent].inputs);
                 format.packed(5 * packets) + packets
             }
+            Core::Scan { weights, gate, .. } => gate.parts() * packets_for(network.weights[weights].width),
             Core::Embed { .. } | Core::Conv { .. } | Core::Pointwise { .. } => 0,
         }
     }

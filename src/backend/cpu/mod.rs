@@ -19,6 +19,7 @@ mod product;
 mod reduce;
 mod row;
 mod rules;
+mod scan;
 mod simd;
 mod softmax;
 mod state;
@@ -100,10 +101,10 @@ impl Cpu {
         self.check_file()?;
         let mut needed = vec![true; self.parameter_sets.len()];
         if learn.is_none() {
-            for tail in &self.network.softmax.tails {
+            // A tied tail is also looked up in.
+            for tail in self.network.softmax.tails.iter().filter(|tail| tail.projection.is_some()) {
                 let has_target = batch.targets.iter().any(|&word| tail.ids.contains(&(word as usize)));
-                needed[tail.projection] = has_target;
-                needed[tail.words] = has_target;
+                tail.products().for_each(|weights| needed[weights] = has_target);
             }
         }
         let Cpu { cores, arena: Arena { meter, .. }, parameter_sets, .. } = self;
@@ -208,7 +209,7 @@ impl Backend for Cpu {
         self.check_file()?;
         let softmax = &self.network.softmax;
         let used = match tail {
-            Some(tail) => vec![softmax.tails[tail].projection, softmax.tails[tail].words],
+            Some(tail) => softmax.tails[tail].products().collect(),
             None => vec![softmax.head],
         };
         for weights in used {

@@ -177,6 +177,11 @@ impl<'a> Execution<'a> {
         }
     }
 
+    /// The state that `segment` leaves, if the batch carries states.
+    pub fn state_after(&self, segment: usize) -> Option<&Memory> {
+        self.after.get(segment)
+    }
+
     /// Fills `slot` of each state that the batch leaves with `source` of its segment's last row.
     pub fn carry<'b>(&self, slot: Slot, source: &(dyn Fn(usize) -> Row<'b> + Sync)) {
         self.context.cores.pool.split(self.after.len(), slot.packets * LANES, &|segments, _| {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::lstm::Recurrence;
+use super::memory::Matrix;
 use super::pass::{Context, Execution};
 use crate::backend::{Carried, Learn};
 use crate::data::Batch;
@@ -50,15 +51,15 @@ impl Plan {
 
     fn execute<'a>(&self, run: &mut Execution<'a>) -> Result<Vec<f32>> {
         let mut logprobs = Vec::new();
-        let mut recurrences = Recurrences::new();
+        let mut kept = Kept::default();
         for (index, fused) in self.program.fused_ops.iter().enumerate() {
             for &buffer in &self.births[index] {
                 run.allocate(buffer)?;
             }
             match *fused {
-                FusedOp::Forward(forward) => run.forward(forward, &mut recurrences)?,
+                FusedOp::Forward(forward) => run.forward(forward, &mut kept)?,
                 FusedOp::Softmax { input, backprop } => logprobs = run.softmax(input, backprop.as_ref())?,
-                FusedOp::Backward(backward) => run.backward(backward, &mut recurrences)?,
+                FusedOp::Backward(backward) => run.backward(backward, &mut kept)?,
             }
             for &buffer in &self.deaths[index] {
                 run.release(buffer);
@@ -68,33 +69,44 @@ impl Plan {
     }
 }
 
-/// What each LSTM's forward pass has left for its backward pass.
-type Recurrences<'a> = HashMap<WeightsId, Recurrence<'a>>;
+/// What forward passes have left for their backward passes, beside the program's buffers.
+#[derive(Default)]
+struct Kept<'a> {
+    scans: HashMap<WeightsId, Matrix<'a>>,
+    lstms: HashMap<WeightsId, Recurrence<'a>>,
+}
 
 impl<'a> Execution<'a> {
-    fn forward(&self, Forward { core, emit }: Forward, recurrences: &mut Recurrences<'a>) -> Result<()> {
+    fn forward(&self, Forward { core, emit }: Forward, kept: &mut Kept<'a>) -> Result<()> {
         match core {
             Core::Embed { table } => self.embed(table, &emit),
             Core::Conv { input, weights, gate, preactivations } => {
                 self.conv(input, weights, gate, preactivations, &emit)?
             }
+            Core::Scan { input, weights, gate } => {
+                kept.scans.extend(self.scan(input, weights, gate, &emit)?.map(|units| (weights, units)));
+            }
             Core::Lstm { input, weights } => {
                 let recurrence = self.lstm(input, weights, &emit)?;
-                recurrences.extend(self.learn.map(|_| (weights.recurrent, recurrence)));
+                kept.lstms.extend(self.learn.map(|_| (weights.recurrent, recurrence)));
             }
             Core::Pointwise { input } => self.pointwise(input, &emit),
         }
         Ok(())
     }
 
-    fn backward(&self, backward: Backward, recurrences: &mut Recurrences<'a>) -> Result<()> {
+    fn backward(&self, backward: Backward, kept: &mut Kept<'a>) -> Result<()> {
         match backward {
             Backward::Embed { gradient, table } => self.embed_backward(gradient, table),
             Backward::Conv { gradient, input, weights, backprop } => {
                 self.conv_backward(gradient, input, weights, &backprop)?
             }
+            Backward::Scan { gradient, input, weights, gate, result } => {
+                let units = kept.scans.remove(&weights).expect("the forward pass has run");
+                self.scan_backward(&units, gradient, input, weights, gate, result);
+            }
             Backward::Lstm { gradient, input, weights, backprop } => {
-                let recurrence = recurrences.remove(&weights.recurrent).expect("the forward pass has run");
+                let recurrence = kept.lstms.remove(&weights.recurrent).expect("the forward pass has run");
                 self.lstm_backward(&recurrence, gradient, input, weights, &backprop)?;
             }
             Backward::Pointwise { gradient, backprop } => {

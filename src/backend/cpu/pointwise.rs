@@ -64,7 +64,7 @@ impl Execution<'_> {
         }
     }
 
-    fn read(&self, buffer: Buffer, row: usize, packets: Range<usize>) -> Row<'_> {
+    pub fn read(&self, buffer: Buffer, row: usize, packets: Range<usize>) -> Row<'_> {
         self.buffer(buffer).prefetch_after(row, packets.clone());
         self.buffer(buffer).part(row, packets)
     }

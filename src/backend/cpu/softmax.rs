@@ -11,7 +11,7 @@ use super::pointwise::add_floats;
 use super::product::weight_gradient::Outer;
 use super::product::windows::Windows;
 use super::row::{Format, Row};
-use super::simd::{LANES, Packet, packets_for};
+use super::simd::{Isa, LANES, Packet, packets_for};
 use super::state;
 use crate::backend::Carried;
 use crate::backend::profile::Pass;
@@ -38,11 +38,30 @@ struct Pick {
     target: usize,
 }
 
-/// Where a cluster writes the gradient of each pick's input: at its row of the batch, or at its index.
+/// Where a cluster puts the gradient of each pick's input.
 #[derive(Clone, Copy)]
 enum InputGradient<'a> {
-    ByRow(&'a Matrix<'a>),
-    ByPick(&'a Matrix<'a>),
+    WrittenByRow(&'a Matrix<'a>),
+    /// The matrix is in f32.
+    AddedByRow(&'a Matrix<'a>),
+    WrittenByPick(&'a Matrix<'a>),
+}
+
+impl InputGradient<'_> {
+    /// # Safety
+    /// Nothing else may use that part of the pick's row meanwhile.
+    unsafe fn put(self, isa: &Isa, index: usize, pick: Pick, first: usize, d: &[Packet]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                InputGradient::WrittenByRow(target) => target.write(isa, pick.row, first, d),
+                InputGradient::AddedByRow(target) => {
+                    add_floats(isa, target.part_mut(pick.row, span(first, d.len())).words, d.as_flattened())
+                }
+                InputGradient::WrittenByPick(target) => target.write(isa, index, first, d),
+            }
+        }
+    }
 }
 
 impl Execution<'_> {
@@ -76,7 +95,7 @@ impl Execution<'_> {
                 unused.words.fill(0.0);
             }
         }
-        let head_gradient = d_x.as_ref().map(InputGradient::ByRow);
+        let head_gradient = d_x.as_ref().map(InputGradient::WrittenByRow);
         let head_input = |pick: usize| x.row(head[pick].row);
         self.cluster(&parameter_sets[softmax.head], &head, &head_input, head_gradient, &mut logprobs)?;
 
@@ -84,7 +103,12 @@ impl Execution<'_> {
             if picks.is_empty() && backprop.is_none() {
                 continue;
             }
-            let projection = &parameter_sets[tail.projection];
+            let words = &parameter_sets[tail.words];
+            let d_x = d_x.as_ref().map(InputGradient::AddedByRow);
+            let Some(projection) = tail.projection.map(|id| &parameter_sets[id]) else {
+                self.cluster(words, picks, &|pick| x.row(picks[pick].row), d_x, &mut logprobs)?;
+                continue;
+            };
             let input = &Windows::of_rows(picks.iter().map(|pick| x.row(pick.row)));
             let name = &projection.weights.name;
             let narrow = || arena.matrix(picks.len(), projection.output_packets(), cores.format);
@@ -96,10 +120,10 @@ impl Execution<'_> {
                     |pick, first, sums: &mut [Packet]| unsafe { projected.write(&cores.isa, pick, first, sums) };
                 self.context.forward(projection, input, 1, &store)
             })?;
-            let gradient = d_projected.as_ref().map(InputGradient::ByPick);
-            self.cluster(&parameter_sets[tail.words], picks, &|pick| projected.row(pick), gradient, &mut logprobs)?;
+            let gradient = d_projected.as_ref().map(InputGradient::WrittenByPick);
+            self.cluster(words, picks, &|pick| projected.row(pick), gradient, &mut logprobs)?;
 
-            let (Some(d_x), Some(d_projected)) = (&d_x, &d_projected) else { continue };
+            let (Some(d_x), Some(d_projected)) = (d_x, &d_projected) else { continue };
             let gradient = &Windows::of_matrix(d_projected);
             self.context.try_timed("softmax_projection", name, Pass::Wgrad, || {
                 self.context.weight_gradient(projection, &Outer { gradient, input }, self.accumulates())
@@ -107,8 +131,7 @@ impl Execution<'_> {
             self.context.try_timed("softmax_projection", name, Pass::Dgrad, || {
                 self.context.input_gradient(projection, gradient, &|pick, first, d| {
                     // SAFETY: an epilogue has its part of the row to itself, and picks have different rows.
-                    let sum = unsafe { d_x.part_mut(picks[pick].row, span(first, d.len())) };
-                    add_floats(&cores.isa, sum.words, d.as_flattened());
+                    unsafe { d_x.put(&cores.isa, pick, picks[pick], first, d) };
                 })
             })?;
         }
@@ -198,12 +221,8 @@ impl Execution<'_> {
             let gradient = &Windows::of_rows((0..picks.len()).map(|pick| kept.row(pick)));
             self.context.try_timed("softmax", name, Pass::Dgrad, || {
                 self.context.input_gradient(parameters, gradient, &|pick, first, d| {
-                    let (target, row) = match d_input {
-                        InputGradient::ByRow(target) => (target, picks[pick].row),
-                        InputGradient::ByPick(target) => (target, start + pick),
-                    };
                     // SAFETY: an epilogue has its part of the row to itself, and picks have different rows.
-                    unsafe { target.write(isa, row, first, d) };
+                    unsafe { d_input.put(isa, start + pick, picks[pick], first, d) };
                 })
             })?;
             self.context.try_timed("softmax", name, Pass::Wgrad, || {
@@ -225,18 +244,11 @@ pub(super) fn cluster_logprobs(context: &Context, states: &[Carried], tail: Opti
         Result::<_>::Ok(output)
     };
     let last_rows = Windows::of_rows(states.iter().map(|state| layout.output().of(state::open(state))));
-    let (parameters, logits) = match tail {
-        None => {
-            let head = &parameter_sets[network.softmax.head];
-            (head, apply(head, &last_rows, Format::F32)?)
-        }
-        Some(index) => {
-            let tail = &network.softmax.tails[index];
-            let projected = apply(&parameter_sets[tail.projection], &last_rows, cores.format)?;
-            let words = &parameter_sets[tail.words];
-            (words, apply(words, &Windows::of_matrix(&projected), Format::F32)?)
-        }
-    };
+    let tail = tail.map(|index| &network.softmax.tails[index]);
+    let projection = tail.and_then(|tail| tail.projection);
+    let projected = projection.map(|id| apply(&parameter_sets[id], &last_rows, cores.format)).transpose()?;
+    let parameters = &parameter_sets[tail.map_or(network.softmax.head, |tail| tail.words)];
+    let logits = apply(parameters, &projected.as_ref().map_or(last_rows, Windows::of_matrix), Format::F32)?;
     let entries = parameters.weights.width;
     let mut logprobs = vec![0.0; states.len() * entries];
     cores.pool.split_mut(&mut logprobs, entries, entries, &|first, rows| {

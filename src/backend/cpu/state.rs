@@ -31,6 +31,10 @@ impl Slot {
         span(self.first_word, self.format.words(0..self.packets).len())
     }
 
+    pub fn part(self, packets: Range<usize>) -> Slot {
+        Slot { first_word: self.first_word + self.format.words(packets.clone()).start, packets: packets.len(), ..self }
+    }
+
     pub fn of(self, state: &Memory) -> Row<'_> {
         Row { words: state.floats(self.words()), format: self.format }
     }
@@ -62,7 +66,8 @@ impl StateLayout {
         self.slots.push(Slot { first_word, packets: packets_for(width), format });
     }
 
-    /// A convolution's rows are its last inputs, oldest first. An LSTM's recurrent weights have `h` and `c`.
+    /// A convolution's rows are its last inputs, oldest first, and then its scan's `m`. An LSTM's recurrent weights have
+    /// `h` and `c`.
     pub fn row(&self, weights: WeightsId, row: usize) -> Slot {
         self.slots[self.first_slots[weights].expect("the weights carry rows") + row]
     }

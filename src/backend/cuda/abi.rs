@@ -127,7 +127,22 @@ shared_structs! {
         output_gradient: Matrix,
         batch_rows: Address,
     }
-    Source { tokens: Address, matrix: Matrix, table: Address, rows: Address }
+    Table { matrices: [Address; 8], first_words: [i32; 8] }
+    Source { tokens: Address, matrix: Matrix, table: Table, rows: Address }
+    ScanChain { tickets: Address, flags: Address, runs: Address }
+    ScanArgs {
+        tokens: Address,
+        segments: Address,
+        states: Address,
+        offset: i32,
+        preactivations: Matrix,
+        channels: i32,
+        memories: Address,
+        chain: ScanChain,
+        output: ActivateArgs,
+        output_gradient: Matrix,
+        preactivation_gradient: Matrix,
+    }
     BottleneckArgs {
         tokens: Address,
         input_columns: i32,
@@ -166,7 +181,7 @@ shared_structs! {
     Report { loss: f64, grad_norm: f32, clip_scale: f32, applied: i32, unused: i32 }
     LossArgs { tokens: Address, settings: Address, logprobs: Address, report: Address }
     BatchWords { distinct: Address, sorted_rows: Address, word_starts: Address, inputs: Address, words_per_slab: i32 }
-    EmbeddingGradientArgs { words: BatchWords, gradient: Matrix, table_gradient: Address, touched: Address }
+    EmbeddingGradientArgs { words: BatchWords, gradient: Matrix, table_gradient: Table, touched: Address }
     RangeArgs { source: Address, target: Address, count: i32 }
     CarryArgs {
         segments: Address,

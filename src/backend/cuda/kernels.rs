@@ -42,6 +42,8 @@ pub enum Kernel {
     PointwiseBackward(Source, BackpropArgs),
     EmbeddingGradient(EmbeddingGradientArgs),
     EmbeddingCatchUp(UpdateArgs, BatchWords),
+    /// The direction is `forward` or `backward`.
+    Scan(&'static str, ScanArgs),
     CarryRows(CarryArgs),
     CarryWindow(CarryArgs),
     SoftmaxMerge(Box<MergeArgs>),
@@ -151,6 +153,7 @@ impl Kernel {
             Kernel::EmbeddingCatchUp(args, words) => {
                 ("embedding_catch_up", "embedding_catch_up".into(), vec![pointer(args), pointer(words)])
             }
+            Kernel::Scan(direction, args) => simple("scan", &format!("scan_{direction}"), pointer(args)),
             Kernel::CarryRows(args) => simple("carry", "carry_rows", pointer(args)),
             Kernel::CarryWindow(args) => simple("carry", "carry_window", pointer(args)),
             Kernel::SoftmaxMerge(args) => simple("softmax", "softmax_merge", pointer::<MergeArgs>(args)),
@@ -190,6 +193,7 @@ impl Kernel {
             | Kernel::PointwiseBackward(..)
             | Kernel::EmbeddingGradient(_)
             | Kernel::EmbeddingCatchUp(..)
+            | Kernel::Scan(..)
             | Kernel::CarryRows(_)
             | Kernel::CarryWindow(_)
             | Kernel::SoftmaxMerge(_)

@@ -57,6 +57,8 @@ pub struct PlanShape {
     pub segments: usize,
     /// The length of the longest segment, or 0 without an LSTM.
     pub time_steps: usize,
+    /// The channels of the widest scan, or 0 without one.
+    pub scan_width: usize,
     /// Whether the gradients are summed over ranks.
     pub reduces: bool,
 }
@@ -122,6 +124,14 @@ impl Task {
     }
 }
 
+/// The rows of one block of a scan.
+pub const SCAN_CHUNK_ROWS: usize = 64;
+
+pub fn scan_blocks(rows: usize, channels: usize) -> usize {
+    const BAND_CHANNELS: usize = 64;
+    rows.div_ceil(SCAN_CHUNK_ROWS) * channels.div_ceil(BAND_CHANNELS)
+}
+
 /// Rounds up in steps of `finest`, or of about one part in `parts` if those are larger.
 fn bucket(size: usize, finest: usize, parts: usize) -> usize {
     size.next_multiple_of(finest.max(size.next_power_of_two() / parts))
@@ -176,6 +186,7 @@ impl Layout {
         let recurrent = network.has_time_steps();
         let lengths: Vec<usize> = batch.segments.iter().map(|segment| segment.rows.len()).collect();
         let longest = lengths.iter().copied().max().unwrap_or(0);
+        let scans = network.weights.iter().filter(|weights| weights.feeds_scan);
         let shape = PlanShape {
             task,
             history,
@@ -185,6 +196,7 @@ impl Layout {
             tail_rows,
             segments: if recurrent || has_states { bucket(batch.segments.len(), 32, 16) } else { 0 },
             time_steps: if recurrent { bucket(longest, 1, 32) } else { 0 },
+            scan_width: scans.map(|weights| weights.width).max().unwrap_or(0),
             reduces: false,
         };
         Layout { shape, blocks, starts, lengths, gap, tokens: batch.rows(), targets, live_rows, tail_targets }

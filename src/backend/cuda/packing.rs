@@ -10,8 +10,6 @@ use crate::backend::optimizer::muon_scale;
 use crate::tape::{Network, WeightsId};
 use crate::tensor::{Field, Weights};
 
-/// The parts of a group of channels take this many rows together.
-const GROUP_ROWS: usize = 64;
 /// The values per block of the update, where rows do not dictate it.
 const SLAB_VALUES: usize = 4096;
 
@@ -48,8 +46,9 @@ pub struct Packing {
 fn packed_row(weights: &Weights, output: usize) -> usize {
     let part = output / weights.width;
     let channel = output % weights.width;
-    let group = GROUP_ROWS / weights.parts;
-    channel / group * GROUP_ROWS + part * group + channel % group
+    // Parts take turns by an epilogue's fragment. An LSTM's four must meet within two fragments.
+    let group = if weights.parts == 4 { 16 } else { 32 };
+    (channel / group * weights.parts + part) * group + channel % group
 }
 
 impl Packing {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::abi::{Address, Cluster, LstmStep, Settings, Span, StatePair};
-use super::layout::{Layout, PlanShape};
+use super::layout::{Layout, PlanShape, scan_blocks};
 use super::parts::Parts;
 use super::tails::TailLists;
 use crate::backend::optimizer::ADAMW_EPSILON;
@@ -103,6 +103,11 @@ pub struct Upload {
     pub segment_starts: Region<i32>,
     pub segment_ends: Region<i32>,
 
+    // Scans read each row's segment, and count in the other two from zero.
+    pub row_segments: Region<i32>,
+    pub scan_tickets: Region<u64>,
+    pub scan_flags: Region<u32>,
+
     pub time_major: TimeMajor,
 }
 
@@ -159,6 +164,9 @@ impl Upload {
             states: Region::take(used, shape.segments),
             segment_starts: Region::take(used, shape.segments),
             segment_ends: Region::take(used, shape.segments),
+            row_segments: Region::take(used, rows_if(shape.scan_width > 0)),
+            scan_tickets: Region::take(used, usize::from(shape.scan_width > 0)),
+            scan_flags: Region::take(used, scan_blocks(shape.rows, shape.scan_width)),
             time_major: TimeMajor {
                 steps: Region::take(used, shape.time_steps),
                 batch_rows: Region::take(used, lstm_rows),
@@ -217,9 +225,22 @@ impl Upload {
         self.segment_starts.write(bytes, layout.starts.iter().map(|&start| start as i32), 0);
         let ends = layout.starts.iter().zip(&layout.lengths).map(|(start, length)| (start + length) as i32);
         self.segment_ends.write(bytes, ends, 0);
+        if layout.shape.scan_width > 0 {
+            self.write_for_scans(bytes, layout);
+        }
         if layout.shape.time_steps > 0 {
             self.time_major.write(bytes, layout);
         }
+    }
+
+    fn write_for_scans(&self, bytes: &mut [u8], layout: &Layout) {
+        let rows = self.row_segments.of(bytes);
+        rows.fill(-1);
+        for (segment, (&start, &length)) in (0..).zip(layout.starts.iter().zip(&layout.lengths)) {
+            rows[start..][..length].fill(segment);
+        }
+        self.scan_tickets.of(bytes).fill(0);
+        self.scan_flags.of(bytes).fill(0);
     }
 
     fn write_tails(&self, bytes: &mut [u8], contents: &Contents) {

@@ -13,7 +13,7 @@ use gates::{Curve, Formula};
 pub use masks::Masks;
 pub use optimizer::{Optimizer, is_hidden_matrix};
 
-use super::support::{Design, Operation, Output, Sequence, Tensors, Values};
+use super::support::{Design, Node, Operation, Output, Sequence, Tensors, Values};
 
 /// A finished forward pass.
 pub struct Pass<'a> {
@@ -77,7 +77,7 @@ impl Builder<'_> {
             let name = &design.name(node);
             results.push(match operation {
                 Operation::Embed => {
-                    let table = self.parameter(name, "weight", &[design.vocab_size, width]);
+                    let table = self.table(design, node);
                     self.graph.select_rows(table, inputs)
                 }
                 Operation::Dropout { x } => {
@@ -90,7 +90,15 @@ impl Builder<'_> {
                     let formula = Formula::of(gate);
                     let outputs = formula.halves() * width;
                     let preactivations = self.convolution(name, results[x], outputs, taps, normalized);
-                    self.gate(formula, preactivations, width)
+                    let value = self.graph.part(preactivations, 0, width);
+                    self.gate(formula, value, preactivations, 1)
+                }
+                Operation::ScannedConv { x, taps, gate, normalized } => {
+                    let formula = Formula::of(gate);
+                    let outputs = (formula.halves() + 1) * width;
+                    let preactivations = self.convolution(name, results[x], outputs, taps, normalized);
+                    let memory = self.scan(preactivations, width);
+                    self.gate(formula, memory, preactivations, 2)
                 }
                 Operation::Linear { x, normalized } => self.linear(name, results[x], width, normalized),
                 Operation::Residual { x, skip, scale } => {
@@ -102,6 +110,37 @@ impl Builder<'_> {
             });
         }
         results[results.len() - 1]
+    }
+
+    /// An embedding's rows. One that is tied has each cluster's in a matrix of its own.
+    fn table(&mut self, design: &Design, embedding: Node) -> Var {
+        let width = design.widths[embedding];
+        if !matches!(design.output, Output::Tied(tied, _) if tied == embedding) {
+            return self.parameter(&design.name(embedding), "weight", &[design.vocab_size, width]);
+        }
+        let clusters = tied_clusters(design, embedding).into_iter().zip(design.clusters());
+        let words = clusters.map(|((name, entries), ids)| {
+            let matrix = self.parameter(&name, "weight", &[entries, width]);
+            self.graph.select_rows(matrix, &(0..ids.len()).collect::<Vec<_>>())
+        });
+        let words = words.collect();
+        self.graph.stack(words)
+    }
+
+    /// `m[t] = (1 − σ(f[t])) · m[t−1] + σ(f[t]) · a[t]`.
+    fn scan(&mut self, preactivations: Var, width: usize) -> Var {
+        let zeros = self.graph.filled(1, width, 0.0);
+        let mut memories = Vec::new();
+        for row in 0..preactivations.rows {
+            let own = self.graph.select_rows(preactivations, &[row]);
+            let [a, f] = [0, 1].map(|part| self.graph.part(own, part, width));
+            let taken = self.sigmoid(f);
+            let left = self.graph.map(taken, |taken| 1.0 - taken, |_| -1.0);
+            let kept = self.graph.multiply(left, if self.offsets[row] == 0 { zeros } else { memories[row - 1] });
+            let added = self.graph.multiply(taken, a);
+            memories.push(self.graph.add(kept, added));
+        }
+        self.graph.stack(memories)
     }
 
     fn convolution(&mut self, name: &str, x: Var, outputs: usize, taps: usize, normalized: bool) -> Var {
@@ -141,11 +180,11 @@ impl Builder<'_> {
         graph.add(y, biases)
     }
 
-    fn gate(&mut self, formula: Formula, preactivations: Var, width: usize) -> Var {
-        let value = self.graph.part(preactivations, 0, width);
+    /// The factor, if the unit has one, is this `part` of the pre-activations.
+    fn gate(&mut self, formula: Formula, value: Var, preactivations: Var, part: usize) -> Var {
         let value = self.apply(formula.value, value);
         let Some(curve) = formula.factor else { return value };
-        let factor = self.graph.part(preactivations, 1, width);
+        let factor = self.graph.part(preactivations, part, value.columns);
         let factor = self.apply(curve, factor);
         self.graph.multiply(value, factor)
     }
@@ -193,33 +232,43 @@ impl Builder<'_> {
         self.graph.stack(outputs)
     }
 
-    fn softmax(&mut self, design: &Design, x: Var, targets: &[usize]) -> Var {
-        let logits = match &design.output {
+    /// The logits of the head, which is cluster 0, or of a tail.
+    fn logits(&mut self, design: &Design, cluster: usize, x: Var) -> Var {
+        match &design.output {
             Output::Full => self.linear("output", x, design.vocab_size, design.weight_norm),
-            Output::Tied(embedding) => self.linear(&design.name(*embedding), x, design.vocab_size, false),
-            Output::Adaptive(cutoffs) => return self.adaptive_softmax(design, cutoffs, x, targets),
-        };
-        self.choose(logits, targets)
+            Output::Tied(embedding, _) => {
+                let (name, entries) = &tied_clusters(design, *embedding)[cluster];
+                self.linear(name, x, *entries, false)
+            }
+            Output::Adaptive(cutoffs) if cluster == 0 => {
+                let head = self.parameter("output", "head.weight", &[cutoffs[0] + cutoffs.len(), x.columns]);
+                self.graph.product(x, head)
+            }
+            Output::Adaptive(_) => {
+                let tail = format!("output.tail.{}", cluster - 1);
+                let width = x.columns / 4usize.pow(cluster as u32);
+                let projection = self.parameter(&tail, "0.weight", &[width, x.columns]);
+                let words = self.parameter(&tail, "2.weight", &[design.clusters()[cluster].len(), width]);
+                let narrowed = self.graph.product(x, projection);
+                self.graph.product(narrowed, words)
+            }
+        }
     }
 
-    fn adaptive_softmax(&mut self, design: &Design, cutoffs: &[usize], x: Var, targets: &[usize]) -> Var {
-        let head = self.parameter("output", "head.weight", &[cutoffs[0] + cutoffs.len(), x.columns]);
-        let logits = self.graph.product(x, head);
-        let class = |&word: &usize| match cutoffs.iter().rposition(|&first| first <= word) {
-            Some(tail) => cutoffs[0] + tail,
+    fn softmax(&mut self, design: &Design, x: Var, targets: &[usize]) -> Var {
+        let clusters = design.clusters();
+        let logits = self.logits(design, 0, x);
+        let class = |&word: &usize| match clusters[1..].iter().position(|ids| ids.contains(&word)) {
+            Some(tail) => clusters[0].end + tail,
             None => word,
         };
         let classes: Vec<usize> = targets.iter().map(class).collect();
         let mut logprobs = self.choose(logits, &classes);
 
-        for (tail, ids) in design.clusters().into_iter().skip(1).enumerate() {
-            let width = x.columns / 4usize.pow(tail as u32 + 1);
-            let projection = self.parameter("output", &format!("tail.{tail}.0.weight"), &[width, x.columns]);
-            let words = self.parameter("output", &format!("tail.{tail}.2.weight"), &[ids.len(), width]);
+        for (cluster, ids) in clusters.iter().enumerate().skip(1) {
             let rows: Vec<usize> = (0..x.rows).filter(|&row| ids.contains(&targets[row])).collect();
             let members = self.graph.select_rows(x, &rows);
-            let narrowed = self.graph.product(members, projection);
-            let logits = self.graph.product(narrowed, words);
+            let logits = self.logits(design, cluster, members);
             let entries: Vec<usize> = rows.iter().map(|&row| targets[row] - ids.start).collect();
             let within = self.choose(logits, &entries);
             // Rows whose target is not in this tail get zero from it.
@@ -252,4 +301,12 @@ impl Builder<'_> {
         let leaf = || self.graph.leaf(values.data.len() / columns, columns, values.data.clone());
         *self.leaves.entry(name).or_insert_with(leaf)
     }
+}
+
+/// The name and the number of rows of each of a tied embedding's matrices.
+fn tied_clusters(design: &Design, embedding: Node) -> Vec<(String, usize)> {
+    let name = design.name(embedding);
+    let clusters = design.clusters();
+    let tails = clusters[1..].iter().enumerate().map(|(tail, ids)| (format!("{name}.tail.{tail}"), ids.len()));
+    [(name.clone(), clusters[0].len() + clusters.len() - 1)].into_iter().chain(tails).collect()
 }

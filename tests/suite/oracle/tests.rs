@@ -59,6 +59,7 @@ fn every_operation(cutoffs: &[usize]) -> Specimen {
         design.weight_norm = !design.weight_norm;
         x = design.block(x, &[(4, 2)], gate);
     }
+    let x = design.scanned_conv(x, 3, 2, gcnn::Gate::Glu);
     let x = design.lstm(x, 3);
     design.linear(x, 16);
     Specimen::new(design)
@@ -66,7 +67,8 @@ fn every_operation(cutoffs: &[usize]) -> Specimen {
 
 fn gradients_match_finite_differences() {
     const NUDGE: f64 = 1e-6;
-    for specimen in [every_operation(&[]), every_operation(&[3, 7]), Specimen::new(Design::tied(11, 3))] {
+    let [tied, tied_tails] = [&[][..], &[3, 7]].map(|cutoffs| Specimen::new(Design::tied(11, 3, cutoffs)));
+    for specimen in [every_operation(&[]), every_operation(&[3, 7]), tied, tied_tails] {
         let mut sequences = specimen.sequences(&[5, 1, 4]);
         sequences[0].targets.truncate(3);
         let masks = Masks::new(0.25, 7, 3);
@@ -89,9 +91,9 @@ fn gradients_match_finite_differences() {
 }
 
 fn probabilities_sum_to_one() {
-    for cutoffs in [&[][..], &[3, 7]] {
+    for specimen in [every_operation(&[]), every_operation(&[3, 7]), Specimen::new(Design::tied(11, 3, &[3, 7]))] {
         let endings: Vec<_> = (0..11).map(|word| Sequence { inputs: vec![4, 9, 2], targets: vec![word] }).collect();
-        let total = every_operation(cutoffs).logprobs(&endings).into_iter().map(f64::exp).sum();
+        let total = specimen.logprobs(&endings).into_iter().map(f64::exp).sum();
         assert_relative("the total probability", total, 1.0, 1e-12);
     }
 }

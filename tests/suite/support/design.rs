@@ -14,6 +14,7 @@ pub enum Operation {
     Embed,
     Dropout { x: Node },
     Conv { x: Node, taps: usize, gate: Gate, normalized: bool },
+    ScannedConv { x: Node, taps: usize, gate: Gate, normalized: bool },
     Linear { x: Node, normalized: bool },
     Residual { x: Node, skip: Node, scale: f32 },
     Lstm { x: Node },
@@ -23,8 +24,8 @@ pub enum Operation {
 #[derive(Clone, Debug)]
 pub enum Output {
     Full,
-    /// A full one, whose word vectors are the table of this embedding.
-    Tied(Node),
+    /// Its word vectors are the table of this embedding. Without cutoffs it is a full one.
+    Tied(Node, Vec<usize>),
     Adaptive(Vec<usize>),
 }
 
@@ -64,15 +65,26 @@ impl Design {
         design
     }
 
+    /// A small model with a block that remembers.
+    pub fn remembering() -> Design {
+        let mut design = Design::new(60, &[25]);
+        let words = design.embed(20);
+        let x = design.dropout(words);
+        let x = design.scanned_conv(x, 70, 2, Gate::Glu);
+        let x = design.linear(x, 20);
+        design.residual(x, words, 1.0);
+        design
+    }
+
     /// A small model whose softmax is tied to its embedding.
-    pub fn tied(vocab_size: usize, width: usize) -> Design {
+    pub fn tied(vocab_size: usize, width: usize, cutoffs: &[usize]) -> Design {
         let mut design = Design::new(vocab_size, &[]);
         let words = design.embed(width);
         let x = design.dropout(words);
         let h = design.conv(x, width, 3, Gate::Glu);
         // The table's entries are near 1, so this keeps the logits there too.
         design.residual(h, words, (width as f32).powf(-0.5) / 2.0);
-        Design { output: Output::Tied(words), ..design }
+        Design { output: Output::Tied(words, cutoffs.to_vec()), ..design }
     }
 
     pub fn embed(&mut self, width: usize) -> Node {
@@ -85,6 +97,10 @@ impl Design {
 
     pub fn conv(&mut self, x: Node, width: usize, taps: usize, gate: Gate) -> Node {
         self.add(Operation::Conv { x, taps, gate, normalized: self.weight_norm }, width)
+    }
+
+    pub fn scanned_conv(&mut self, x: Node, width: usize, taps: usize, gate: Gate) -> Node {
+        self.add(Operation::ScannedConv { x, taps, gate, normalized: self.weight_norm }, width)
     }
 
     pub fn linear(&mut self, x: Node, width: usize) -> Node {
@@ -125,6 +141,7 @@ impl Design {
             Operation::Lstm { .. } => "lstm",
             Operation::Linear { .. } => "linear",
             Operation::Conv { .. } => "conv",
+            Operation::ScannedConv { .. } => "scan",
             Operation::Dropout { .. } => "dropout",
             Operation::Residual { .. } => "residual",
         };
@@ -134,8 +151,8 @@ impl Design {
     /// The ids of the head's words, then those of each tail.
     pub fn clusters(&self) -> Vec<std::ops::Range<usize>> {
         let cutoffs = match &self.output {
-            Output::Full | Output::Tied(_) => &[][..],
-            Output::Adaptive(cutoffs) => cutoffs,
+            Output::Full => &[][..],
+            Output::Tied(_, cutoffs) | Output::Adaptive(cutoffs) => cutoffs,
         };
         let bounds = [&[0], cutoffs, &[self.vocab_size]].concat();
         bounds.windows(2).map(|pair| pair[0]..pair[1]).collect()
@@ -153,6 +170,10 @@ impl Design {
                     tape.set_weight_norm(normalized);
                     tape.conv(name, results[x], width, taps, gate)
                 }
+                Operation::ScannedConv { x, taps, gate, normalized } => {
+                    tape.set_weight_norm(normalized);
+                    tape.scanned_conv(name, results[x], width, taps, gate)
+                }
                 Operation::Linear { x, normalized } => {
                     tape.set_weight_norm(normalized);
                     tape.linear(name, results[x], width)
@@ -166,7 +187,7 @@ impl Design {
         tape.set_weight_norm(self.weight_norm);
         match &self.output {
             Output::Full => tape.softmax("output", last),
-            Output::Tied(embedding) => tape.tied_softmax(results[*embedding], last),
+            Output::Tied(embedding, cutoffs) => tape.tied_adaptive_softmax(results[*embedding], last, cutoffs),
             Output::Adaptive(cutoffs) => tape.adaptive_softmax("output", last, cutoffs),
         }
     }

@@ -61,7 +61,12 @@ impl Accesses {
                 all.matrices(&[source.matrix], &[]);
                 all.backprop(args);
             }
-            Kernel::EmbeddingGradient(args) => all.arrays(&[args.gradient.data], &[args.table_gradient]),
+            Kernel::EmbeddingGradient(args) => all.arrays(&[args.gradient.data], &args.table_gradient.matrices),
+            Kernel::Scan(_, args) => {
+                all.matrices(&[args.preactivations, args.output_gradient], &[args.preactivation_gradient]);
+                all.arrays(&[], &[args.memories, args.chain.runs]);
+                all.activate(&args.output);
+            }
             Kernel::CarryRows(args) | Kernel::CarryWindow(args) => all.matrices(&[], &[args.matrix, args.window]),
             Kernel::SoftmaxMerge(args) => {
                 args.clusters.iter().for_each(|each| all.arrays(&[each.parts], &[each.log_sums]))

@@ -1,7 +1,7 @@
 //! A convolution's forward pass, with its history if there are states; and the epilogues that run alone.
 
 use super::planner::{Planner, Rows, row_bytes, traffic};
-use crate::backend::cuda::abi::{ActivateArgs, Address, BackpropArgs, CarryArgs, Matrix, Source};
+use crate::backend::cuda::abi::{ActivateArgs, Address, BackpropArgs, CarryArgs, Matrix, Source, Table};
 use crate::backend::cuda::kernels::{Epilogue, Kernel};
 use crate::backend::cuda::layout::History;
 use crate::backend::cuda::upload::Count;
@@ -66,14 +66,14 @@ impl Planner<'_> {
 
     /// Applies `args` to `matrix`, whose rows are taken through the table `lookup` unless that is null.
     pub(super) fn pointwise_forward(&mut self, rows: Rows, matrix: Matrix, lookup: Address, args: ActivateArgs) {
-        let source = Source { tokens: rows.span, matrix, table: 0, rows: lookup };
+        let source = Source { tokens: rows.span, matrix, table: Table::default(), rows: lookup };
         let bytes = row_bytes(&[matrix]) + args.row_bytes();
         self.pointwise(Kernel::PointwiseForward(source, args), rows, matrix, bytes, None, Pass::Forward);
     }
 
     pub(super) fn pointwise_backward(&mut self, matrix: Matrix, lookup: Address, args: BackpropArgs) {
         let rows = self.batch_rows();
-        let source = Source { tokens: rows.span, matrix, table: 0, rows: lookup };
+        let source = Source { tokens: rows.span, matrix, table: Table::default(), rows: lookup };
         let bytes = row_bytes(&[matrix]) + args.row_bytes();
         self.pointwise(Kernel::PointwiseBackward(source, args), rows, matrix, bytes, None, Pass::Dgrad);
     }

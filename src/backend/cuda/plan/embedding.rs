@@ -1,7 +1,7 @@
 //! The embedding lookup and its gradient.
 
 use super::planner::{Planner, row_bytes, traffic};
-use crate::backend::cuda::abi::{BatchWords, EmbeddingGradientArgs, Matrix, Source};
+use crate::backend::cuda::abi::{Address, BatchWords, EmbeddingGradientArgs, Matrix, Source, Table};
 use crate::backend::cuda::kernels::Kernel;
 use crate::backend::cuda::packing::Placement;
 use crate::backend::cuda::upload::Count;
@@ -23,7 +23,7 @@ impl Planner<'_> {
         let source = Source {
             tokens: rows.span,
             matrix: Matrix::new(0, placement.rows, placement.columns),
-            table: self.context.addresses.values + 4 * placement.matrix as u64,
+            table: self.table(table, self.context.addresses.values),
             rows: self.uploaded(|upload| upload.inputs, 0),
         };
         let bytes = 4 * placement.columns + args.row_bytes();
@@ -36,7 +36,8 @@ impl Planner<'_> {
         let gradient = self.buffers[gradient];
         let tokens = self.layout.tokens;
         // The kernel adds: to a tied softmax's wgrad, or else to what is left once the last batch's gradient has gone.
-        if self.context.network.softmax.is_tied_to(table) {
+        let is_tied = self.context.network.softmax.is_tied_to(table);
+        if is_tied {
             self.join();
         } else if !self.accumulates() {
             let work = traffic(0, 4 * self.most_touched_values(placement));
@@ -45,13 +46,23 @@ impl Planner<'_> {
         let args = EmbeddingGradientArgs {
             words: self.batch_words(placement),
             gradient,
-            table_gradient: self.matrix_gradient(table),
-            touched: table_args.touched,
+            table_gradient: self.table(table, self.context.addresses.gradients),
+            touched: if is_tied { 0 } else { table_args.touched },
         };
         let read = tokens * row_bytes(&[gradient]);
-        let written = 4 * tokens.min(placement.rows) * placement.columns;
+        let written = 4 * tokens.min(self.context.network.vocab_size) * placement.columns;
         let work = traffic(read + written, read + 2 * written);
         self.push(Kernel::EmbeddingGradient(args), self.grid(self.shape.rows, 16), Some(table), Pass::Wgrad, work);
+    }
+
+    /// The matrices of the embedding `table` in one of the f32 arrays.
+    fn table(&self, table: WeightsId, array: Address) -> Table {
+        let mut found = Table { matrices: [0; _], first_words: [i32::MAX; _] };
+        for (index, (id, words)) in self.context.network.tables(table).into_iter().enumerate() {
+            found.matrices[index] = array + 4 * self.context.packing.placements[id].matrix as u64;
+            found.first_words[index] = words.start as i32;
+        }
+        found
     }
 
     fn batch_words(&self, table: &Placement) -> BatchWords {

@@ -14,6 +14,7 @@ mod narrow_tail;
 mod planner;
 mod product;
 mod reduce;
+mod scan;
 mod softmax;
 #[cfg(test)]
 mod tests;
@@ -82,6 +83,7 @@ pub fn plan(context: Context, layout: &Layout, base: Address) -> Plan {
         beside_nccl,
         buffers,
         scratch: Vec::new(),
+        scan_memories: HashMap::new(),
         lstms: HashMap::new(),
     };
     if let Some(mailbox) = mailbox {
@@ -177,6 +179,7 @@ impl Planner<'_> {
             Core::Conv { input, weights, gate, preactivations } => {
                 self.conv(input, weights, gate, preactivations, &emit)
             }
+            Core::Scan { input, weights, gate } => self.scan(input, weights, gate, &emit),
             Core::Lstm { input, weights } => self.lstm(input, weights, &emit),
             Core::Pointwise { input } => {
                 self.pointwise_forward(self.batch_rows(), self.buffers[input], 0, self.activate(&emit));
@@ -191,6 +194,9 @@ impl Planner<'_> {
                 let rows = self.batch_rows();
                 let backprop = self.backprop(&backprop);
                 self.backward_products(weights, rows, self.buffers[gradient], self.buffers[input], backprop);
+            }
+            Backward::Scan { gradient, input, weights, gate, result } => {
+                self.scan_backward(gradient, input, weights, gate, result)
             }
             Backward::Lstm { gradient, weights, backprop, .. } => self.lstm_backward(gradient, weights, &backprop),
             Backward::Pointwise { gradient, backprop } => {

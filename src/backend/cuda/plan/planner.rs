@@ -91,6 +91,8 @@ pub(super) struct Planner<'a> {
     pub buffers: Vec<Matrix>,
     /// Memory that is freed when the current fused operation has been planned.
     pub scratch: Vec<Address>,
+    /// What each scan's forward pass leaves for its backward pass.
+    pub scan_memories: HashMap<WeightsId, Address>,
     pub lstms: HashMap<WeightsId, SavedLstm>,
 }
 

@@ -9,7 +9,7 @@ use crate::backend::cuda::abi::{Address, Report};
 use crate::backend::cuda::nccl::{Operation, blocks_set_by_environment};
 use crate::backend::cuda::target::Target;
 use crate::tape::program::{Backward, FusedOp};
-use crate::tape::{Network, WeightsId};
+use crate::tape::{Network, Tail, WeightsId};
 
 /// A bucket is closed at this many values, which is enough to reach the links' bandwidth, or for a small model at this
 /// share of the whole.
@@ -25,12 +25,13 @@ pub fn reserved_sms(target: &Target) -> usize {
 fn last_written(network: &Network, fused: &FusedOp) -> Option<WeightsId> {
     match *fused {
         FusedOp::Softmax { .. } => {
-            let of_tails = network.softmax.tails.iter().flat_map(|tail| [tail.projection, tail.words]);
+            let of_tails = network.softmax.tails.iter().flat_map(Tail::products);
             of_tails.chain([network.softmax.head]).max()
         }
-        FusedOp::Backward(Backward::Conv { weights, .. } | Backward::Embed { table: weights, .. }) => Some(weights),
+        FusedOp::Backward(Backward::Embed { table, .. }) => network.tables(table).into_iter().map(|(id, _)| id).max(),
+        FusedOp::Backward(Backward::Conv { weights, .. }) => Some(weights),
         FusedOp::Backward(Backward::Lstm { weights, .. }) => Some(weights.input.max(weights.recurrent)),
-        FusedOp::Backward(Backward::Pointwise { .. }) | FusedOp::Forward(_) => None,
+        FusedOp::Backward(Backward::Scan { .. } | Backward::Pointwise { .. }) | FusedOp::Forward(_) => None,
     }
 }
 

@@ -68,10 +68,13 @@ impl Planner<'_> {
         let tails_share = self.scratch_matrix(slots, width);
         for (cluster, kept) in &tails {
             let own = |all: Matrix| all.slice_rows(cluster.scores.first_slot as usize, cluster.rows.capacity);
+            let backprop = gradient_into(own(tails_share));
+            let Some(projection) = softmax.tails[cluster.index - 1].projection else {
+                self.cluster_backward(cluster, kept, backprop);
+                continue;
+            };
             let hidden_gradient = self.scratch_matrix(cluster.rows.capacity, cluster.scores.hidden.columns as usize);
             self.cluster_backward(cluster, kept, gradient_into(hidden_gradient));
-            let projection = softmax.tails[cluster.index - 1].projection;
-            let backprop = gradient_into(own(tails_share));
             self.backward_products(projection, cluster.rows, hidden_gradient, own(gathered), backprop);
         }
         let mut backprop = self.backprop(backprop);
@@ -127,13 +130,16 @@ impl Planner<'_> {
 
     fn tail_logits(&mut self, index: usize, gathered: Matrix) -> (ClusterPlan, Kept) {
         let mut cluster = self.tail(index, gathered);
-        let is_narrow = self.context.network.weights[cluster.weights].inputs <= MAX_NARROW_WIDTH;
+        let words = &self.context.network.weights[cluster.weights];
+        // The streaming kernels add no biases, which a tied tail has.
+        let is_narrow = words.inputs <= MAX_NARROW_WIDTH && !words.biased;
         let kept =
             if is_narrow { Kept::Narrow(self.narrow_logits(&mut cluster)) } else { self.logits(&mut cluster, 0) };
         (cluster, kept)
     }
 
-    fn project(&mut self, projection: WeightsId, rows: Rows, input: Matrix) -> Matrix {
+    fn project(&mut self, projection: Option<WeightsId>, rows: Rows, input: Matrix) -> Matrix {
+        let Some(projection) = projection else { return input };
         let hidden = self.scratch_matrix(rows.capacity, self.context.network.weights[projection].width);
         self.launch_forward(projection, rows, input, Epilogue::Activate(store_into(hidden)));
         hidden

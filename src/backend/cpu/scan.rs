@@ -1,0 +1,170 @@
+//! The scan of a gate that remembers. Each channel of each segment is one chain of multiply-adds, so results do not
+//! depend on how the work is cut.
+//!
+//! A row of pre-activations has packets of `a`, `f` and perhaps `g` in turn. The scan makes *units* of them, which are
+//! `m` and perhaps `g` in turn, and so are what the gate expects of a convolution.
+
+use std::ops::Range;
+
+use super::gate;
+use super::memory::Matrix;
+use super::pass::{Context, Execution};
+use super::pointwise::emit_sweeps;
+use super::row::{Format, Row, RowMut, copy};
+use super::simd::{LANES, Packet, SUBNORMAL_GUARD, Vector, packets_for, vectorized};
+use crate::backend::profile::Pass;
+use crate::error::Result;
+use crate::tape::program::{Buffer, Emit};
+use crate::tape::{Gate, WeightsId};
+
+/// A task takes whole segments, with about this many values.
+const TASK_VALUES: usize = 1 << 13;
+/// The most packets of channels that a task takes. Their working rows stay in the first-level cache.
+const MOST_PACKETS: usize = 32;
+
+/// The packets that some packets of channels take in a row of several `parts`.
+fn spread(packets: &Range<usize>, parts: usize) -> Range<usize> {
+    packets.start * parts..packets.end * parts
+}
+
+impl<'a> Execution<'a> {
+    /// When learning, this returns each row's units.
+    pub fn scan(&self, input: Buffer, weights: WeightsId, gate: Gate, emit: &Emit) -> Result<Option<Matrix<'a>>> {
+        let Context { network, cores, layout, .. } = self.context;
+        let isa = &cores.isa;
+        let width = self.width(input);
+        let parts = gate.parts();
+        let state_row = network.weights[weights].taps - 1;
+        let kept = self.learn.map(|_| self.matrix(parts * packets_for(width), Format::F32)).transpose()?;
+        self.context.timed("scan", &network.weights[weights].name, Pass::Forward, || {
+            self.for_each_chain(width, |segment, packets, scratch| {
+                let (memory, rest) = scratch.split_at_mut(packets.len());
+                let units = &mut rest[..parts * packets.len()];
+                copy(isa, self.carried(segment, weights, state_row).part(packets.clone()), RowMut::of(memory));
+                for row in self.batch.segments[segment].rows.clone() {
+                    remember(isa, self.read(input, row, spread(&packets, parts + 1)), memory, units);
+                    if let Some(kept) = &kept {
+                        // SAFETY: tasks have different segments or different channels.
+                        unsafe { kept.write(isa, row, parts * packets.start, units) };
+                    }
+                    gate::forward(isa, gate, units);
+                    // SAFETY: as above.
+                    unsafe { self.emit(emit, row, packets.start, &mut units[..packets.len()]) };
+                }
+                if let Some(state) = self.state_after(segment) {
+                    // SAFETY: as above, and nothing reads this state during the run.
+                    let target = unsafe { layout.row(weights, state_row).part(packets).of_mut(state) };
+                    copy(isa, Row::of(memory), target);
+                }
+            });
+            let values = self.batch.rows() * width;
+            let mut work = self.context.buffer_traffic(values * (parts + 1 + emit_sweeps(emit)));
+            work += Context::traffic(if kept.is_some() { values * parts } else { 0 });
+            work
+        });
+        Ok(kept)
+    }
+
+    pub fn scan_backward(
+        &self,
+        units: &Matrix,
+        gradient: Buffer,
+        input: Buffer,
+        weights: WeightsId,
+        gate: Gate,
+        result: Buffer,
+    ) {
+        let isa = &self.context.cores.isa;
+        let width = self.width(input);
+        let parts = gate.parts();
+        self.context.timed("scan", &self.context.network.weights[weights].name, Pass::Dgrad, || {
+            self.for_each_chain(width, |segment, packets, scratch| {
+                let (d_memory, rest) = scratch.split_at_mut(packets.len());
+                let (d_output, rest) = rest.split_at_mut(packets.len());
+                let d_units = &mut rest[..parts * packets.len()];
+                d_memory.fill([0.0; LANES]);
+                for row in self.batch.segments[segment].rows.clone().rev() {
+                    let units = units.part(row, spread(&packets, parts));
+                    copy(isa, self.buffer(gradient).part(row, packets.clone()), RowMut::of(d_output));
+                    gate::backward(isa, gate, units, d_output, RowMut::of(d_units));
+                    let preactivations = self.buffer(input).part(row, spread(&packets, parts + 1));
+                    // SAFETY: tasks have different segments or different channels.
+                    let target = unsafe { self.buffer(result).part_mut(row, spread(&packets, parts + 1)) };
+                    remember_backward(isa, preactivations, units, d_units, d_memory, target);
+                }
+            });
+            let values = self.batch.rows() * width;
+            let mut work = self.context.buffer_traffic(values * (1 + 2 * (parts + 1)));
+            work += Context::traffic(values * parts);
+            work
+        });
+    }
+
+    /// Calls `task` for each segment and for some of its packets of channels at a time, with scratch memory. Where there
+    /// are few segments, the threads share the channels.
+    fn for_each_chain(&self, width: usize, task: impl Fn(usize, Range<usize>, &mut [Packet]) + Sync) {
+        let pool = &self.context.cores.pool;
+        let segments = self.batch.segments.len();
+        let wanted = (self.batch.rows() * width).div_ceil(TASK_VALUES);
+        let runs = wanted.min(segments);
+        let packets = packets_for(width);
+        let bands = pool.threads().min(wanted).div_ceil(runs).clamp(packets.div_ceil(MOST_PACKETS), packets);
+        let share = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
+        pool.run(runs * bands, &|index, scratch| {
+            for segment in share(segments, index / bands, runs) {
+                task(segment, share(packets, index % bands, bands), scratch);
+            }
+        });
+    }
+}
+
+/// Rounds what is nearly zero to zero, so that neither it nor its product with another such number is subnormal.
+#[inline(always)]
+fn flushed<V: Vector>(x: V) -> V {
+    (x + V::splat(SUBNORMAL_GUARD)) - V::splat(SUBNORMAL_GUARD)
+}
+
+vectorized! {
+    /// Moves `memory` on by one row of `preactivations`, and writes that row's `units`.
+    fn remember<V>(preactivations: Row, memory: &mut [Packet], units: &mut [Packet]) {
+        let parts = units.len() / memory.len();
+        for (index, memory) in memory.iter_mut().enumerate() {
+            let first = (parts + 1) * index;
+            let a: V = preactivations.load(first);
+            let taken = flushed(preactivations.load::<V>(first + 1).sigmoid());
+            let m = V::load(memory);
+            *memory = flushed(taken.mul_add(a - m, m)).packet();
+            units[parts * index] = *memory;
+            if parts == 2 {
+                units[2 * index + 1] = preactivations.load::<V>(first + 2).packet();
+            }
+        }
+    }
+
+    /// Writes the gradient of one row of `preactivations`. `d_memory` is what later rows give this row's `m`, and becomes
+    /// what this row and they give the `m` before it.
+    fn remember_backward<V>(
+        preactivations: Row,
+        units: Row,
+        d_units: &[Packet],
+        d_memory: &mut [Packet],
+        target: RowMut,
+    ) {
+        let parts = d_units.len() / d_memory.len();
+        let mut target = target;
+        for (index, d_memory) in d_memory.iter_mut().enumerate() {
+            let first = (parts + 1) * index;
+            let a: V = preactivations.load(first);
+            let taken = flushed(preactivations.load::<V>(first + 1).sigmoid());
+            let d_m = flushed(V::load(d_memory) + V::load(&d_units[parts * index]));
+            let d_a = taken * d_m;
+            target.store(first, d_a);
+            // (1 − σ(f)) · (a − m[t−1]) is a − m[t], so the row before is not needed.
+            target.store(first + 1, d_a * (a - units.load(parts * index)));
+            if parts == 2 {
+                target.store(first + 2, V::load(&d_units[2 * index + 1]));
+            }
+            *d_memory = (d_m - d_a).packet();
+        }
+    }
+}
