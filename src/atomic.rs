@@ -41,7 +41,7 @@ impl Staged {
     pub fn holding(destination: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Staged> {
         let staged = Staged::new(destination)?;
         staged.write(write)?;
-        staged.file().sync_all().map_err(Error::io(destination))?;
+        staged.sync()?;
         Ok(staged)
     }
 
@@ -56,10 +56,14 @@ impl Staged {
         write(&mut writer).and_then(|()| writer.flush()).map_err(Error::io(&self.destination))
     }
 
+    pub fn sync(&self) -> Result<()> {
+        sync(self.file(), &self.destination)
+    }
+
     /// Waits until the content is on the disk, then moves it into place.
     pub fn commit(self) -> Result<()> {
         let failed = Error::io(&self.destination);
-        self.file().sync_all().map_err(&failed)?;
+        self.sync()?;
         let file = self.file.persist(&self.destination).map_err(|refusal| failed(refusal.error))?;
         // A clone of the handle would keep the lock.
         let _ = file.unlock();
@@ -67,6 +71,23 @@ impl Staged {
         let _ = File::open(folder_of(&self.destination)).and_then(|folder| folder.sync_all());
         Ok(())
     }
+}
+
+/// Waits until `file` is on the disk, as far as the file system can tell. A full disk may show only now.
+pub(crate) fn sync(file: &File, path: &Path) -> Result<()> {
+    match file.sync_all() {
+        Err(cause) if is_unsupported(&cause) => Ok(()),
+        result => result.map_err(Error::io(path)),
+    }
+}
+
+/// Network shares may lack `fsync`, and on macOS its strong form `F_FULLFSYNC`, which Rust asks for.
+fn is_unsupported(error: &io::Error) -> bool {
+    #[cfg(unix)]
+    if [Some(libc::ENOTSUP), Some(libc::ENOTTY)].contains(&error.raw_os_error()) {
+        return true;
+    }
+    matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput)
 }
 
 /// Deletes the files that killed processes had staged in `folder`. Nobody else may be writing there.

@@ -95,6 +95,9 @@ pub enum Error {
     /// The model gave a score that is infinite or not a number.
     #[error("the model's scores are not finite; its weights have probably diverged in training")]
     NotFinite,
+    /// The caller's callback asked to stop, before there was anything to save.
+    #[error("interrupted")]
+    Interrupted,
     /// The device has too little memory.
     #[error(
         "{operation} needs about {} MB of memory, and {} has {} MB free",

@@ -28,6 +28,7 @@ pub mod doctor;
 mod error;
 mod infer;
 mod model;
+mod pickle;
 pub mod plot;
 mod random;
 mod ranks;
@@ -43,8 +44,8 @@ pub use backend::tuning::{Build, TuningInfo};
 pub use backend::{Device, DeviceInfo, Engine, Kernels, Optimizer, Options, Precision, Step, StepReport};
 pub use error::{Conflict, Error, Occupant, Remedy, Result};
 pub use infer::{
-    Evaluation, Generated, Generator, Label, Line, Oov, Prefix, Sampling, Score, ScoredText, Scoring, State,
-    TextScores, TextToEvaluate, TextToScore, WordScorer, rescore,
+    Evaluation, Generated, Generation, Generator, Label, Line, Next, Oov, Prefix, Sampling, Score, ScoredText, Scoring,
+    State, TextScores, TextToEvaluate, TextToScore, WordScore, WordScorer, rescore,
 };
 pub use model::{Config, Description, Layer, Layers, Model, export_fairseq, import_fairseq};
 pub use settings::{Preset, ShapeChanges};

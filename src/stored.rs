@@ -4,8 +4,12 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
+
+const CHECKSUM: &str = "checksum";
 
 /// Parses the file at `path`, which must have a version from 1 to `version`. `T` must fit all of them.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path, version: u32) -> Result<T> {
@@ -23,11 +27,35 @@ pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, json: &[u8], version:
     serde_json::from_slice(json).map_err(damaged)
 }
 
-pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    crate::atomic::replace(path, |out| {
-        serde_json::to_writer_pretty(&mut *out, value)?;
-        writeln!(out)
-    })
+/// Writes an object, with a checksum of it under one more key.
+pub(crate) fn write_json(path: &Path, object: &impl Serialize) -> Result<()> {
+    // Going through text keeps an f32 as short as it is.
+    let text = serde_json::to_string(object).map_err(|cause| Error::io(path)(cause.into()))?;
+    let mut object: Value = serde_json::from_str(&text).map_err(|cause| Error::io(path)(cause.into()))?;
+    object[CHECKSUM] = checksum(&object);
+    crate::atomic::replace(path, |out| writeln!(out, "{object:#}"))
+}
+
+/// Returns what [`write_json`] was given, as JSON. Only versions before `first_checked` may lack a checksum.
+pub(crate) fn read_checked(path: &Path, first_checked: u32) -> Result<Vec<u8>> {
+    let bytes = std::fs::read(path).map_err(Error::io(path))?;
+    let mut object: Value =
+        serde_json::from_slice(&bytes).map_err(|cause| Error::file(path, format!("is damaged: {cause}")))?;
+    let is_whole = match object.as_object_mut().and_then(|fields| fields.shift_remove(CHECKSUM)) {
+        Some(stored) => stored == checksum(&object),
+        None => object["version"].as_u64().is_none_or(|version| version < first_checked.into()),
+    };
+    if is_whole {
+        Ok(object.to_string().into_bytes())
+    } else {
+        Err(Error::file(path, "is damaged or was edited: its checksum does not match"))
+    }
+}
+
+/// It leaves out the version, so that an unknown one is refused as that.
+fn checksum(object: &Value) -> Value {
+    let fields = object.as_object().into_iter().flatten().filter(|(key, _)| *key != "version");
+    format!("{:016x}", xxh3_64(json!(fields.collect::<Vec<_>>()).to_string().as_bytes())).into()
 }
 
 pub(crate) fn check_version(path: &Path, found: u32, known: u32) -> Result<()> {

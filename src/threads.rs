@@ -58,6 +58,11 @@ impl Drop for Limit {
     }
 }
 
+/// The number of threads that a parallel loop would have.
+pub(crate) fn limit() -> usize {
+    LIMIT.get().unwrap_or_else(default_count)
+}
+
 /// Returns `work` of each item, in order.
 pub(crate) fn map<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
     let items: Vec<T> = items.into_iter().collect();
@@ -90,7 +95,7 @@ pub(crate) fn sort_unstable_by<T: Send>(items: &mut [T], compare: impl Fn(&T, &T
 fn pool() -> Option<Arc<ThreadPool>> {
     /// A copy of a process that `fork` makes has none of its threads, so each process has its own pools.
     static POOLS: Mutex<BTreeMap<(u32, usize), Arc<ThreadPool>>> = Mutex::new(BTreeMap::new());
-    let threads = LIMIT.get().unwrap_or_else(default_count);
+    let threads = limit();
     if threads == 1 {
         return None;
     }

@@ -13,7 +13,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._comparing import Comparison, compare
-from ._model import Candidate, Evaluation, Generated, Model, Score, load
+from ._model import Candidate, Evaluation, Generated, Model, Score, WordScore, load
 from ._native import VERSION, State
 from ._training import Plan, Prepared, Progress, Run, prepare, train
 
@@ -29,6 +29,7 @@ __all__ = [
     "Run",
     "Score",
     "State",
+    "WordScore",
     "compare",
     "load",
     "prepare",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, overload
 
 from . import _native
-from ._arguments import PathLike, Text, as_file, as_json
+from ._arguments import PathLike, Text, as_file, as_json, from_json
 from ._native import State
 
 # The command does not wait for NumPy to load.
@@ -21,12 +22,20 @@ if TYPE_CHECKING:
 Mode: TypeAlias = Literal["sentence", "stream"]
 Token: TypeAlias = int | str
 
-UNKNOWN_ID = 3
+# How tokenizers mark a piece's place in its word.
+PIECE_MARKS = ("Ġ", "▁", "##")
 
 
-class Score(NamedTuple):
-    """What a model makes of one text."""
+class WordScore(NamedTuple):
+    """A word, which is `text[start:end]`, and its log-probability. The end of a line is an empty word."""
 
+    word: str
+    start: int
+    end: int
+    logprob: float
+
+
+class _ScoreFields(NamedTuple):
     logprob: float
     """The natural-log probability of the whole text."""
     token_logprobs: NDArray[np.float32]
@@ -37,6 +46,15 @@ class Score(NamedTuple):
     """How many of them are unknown words."""
     bytes: int
     """The size of the text in UTF-8, with one byte for its end."""
+
+
+class Score(_ScoreFields):
+    """What a model makes of one text."""
+
+    word_logprobs: list[WordScore] | None = None
+    """With `words=True`, each word's score. They sum to `logprob`."""
+    likeliest: list[bool] | None = None
+    """With `likeliest=True`, whether each token was the likeliest in its place."""
 
     @property
     def bits_per_byte(self) -> float:
@@ -93,8 +111,8 @@ def load(
 class Model:
     """A language model on a device. `gcnn.load` makes one.
 
-    Threads can share it, and other threads run while it computes. It pickles as its path and its options. On the CPU, a
-    forked process can use it, on one thread.
+    Threads can share it, and other threads run while it computes. It pickles as its path and its options, and refuses
+    to unpickle if the weights there have changed. On the CPU, a forked process can use it, on one thread.
     """
 
     path: Path
@@ -123,9 +141,18 @@ class Model:
         self.context = facts["context"]
         self.parameters = facts["parameters"]
         self.tokenizer = facts["tokenizer"]
+        self._vocab_size: int = facts["vocab_size"]
+        self._checksum: str = facts["checksum"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Model, **self._options), (self.path,)
+        return _reopen, (self.path, self._options, self._checksum)
+
+    def __copy__(self) -> Model:
+        """A model never changes, so it is its own copy."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Model:
+        return self
 
     def __repr__(self) -> str:
         return f"<gcnn.Model {str(self.path)!r} on {self.device}, {self.parameters:,} parameters>"
@@ -135,36 +162,50 @@ class Model:
         """The tokens by id: `<s>`, `<pad>`, `</s>`, `<unk>`, and then the most frequent first."""
         return tuple(self._native.words())
 
+    def save(self, folder: PathLike) -> None:
+        """Writes the model into `folder`, for `gcnn.load`."""
+        self._native.save(folder)
+
     def encode(self, line: str) -> list[int]:
         """Returns the ids of a line's tokens, without `</s>`."""
         return self._native.encode(line)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns readable text, with `</s>` as a line break."""
-        return self._native.decode(list(ids))
+        return self._native.decode(list(map(self._id, ids)))
 
     def score(
         self,
         lines: Iterable[str],
         *,
         context: str | Iterable[str] = "",
+        exact_context: bool = False,
         eos: bool = True,
         mode: Mode = "sentence",
         oov: Literal["spell", "unk"] = "spell",
+        words: bool = False,
+        likeliest: bool = False,
         batch_tokens: int | None = None,
     ) -> list[Score]:
         """Scores each of `lines`, in as few batches as they fit.
 
-        `context` is read before each line and is not scored: one string for all, or one for each. `eos` says whether
-        the end of a line is scored. In stream mode each line goes on from the one before. With `oov="unk"`, an unknown
-        word does not pay for its spelling.
+        `context` is read before each line and is not scored: one string for all, or one for each. A line starts a new
+        word, unless `exact_context` joins the two as they are. `eos` says whether the end of a line is scored. Each
+        string starts afresh, and stream mode joins the lines within one. With `oov="unk"`, an unknown word does not pay
+        for its spelling. `words` and `likeliest` add `Score.word_logprobs` and `Score.likeliest`.
         """
         if isinstance(lines, str | bytes):
             raise TypeError("score takes a list of strings: write score([line])")
         texts = list(lines)
         contexts = [context] * len(texts) if isinstance(context, str) else list(context)
         _check_pairs(texts, "lines", contexts, "contexts")
-        return list(map(Score._make, self._native.score(texts, contexts, eos, (mode, oov, batch_tokens))))
+        switches = [bool(switch) for switch in (eos, exact_context, words, likeliest)]
+        plain, details = self._native.score(texts, contexts, (mode, oov, batch_tokens), switches)
+        scores = list(map(Score._make, plain))
+        for score, (of_words, of_tokens) in zip(scores, details, strict=False):
+            score.word_logprobs = list(map(WordScore._make, of_words)) if words else None
+            score.likeliest = of_tokens if likeliest else None
+        return scores
 
     def evaluate(
         self,
@@ -177,52 +218,53 @@ class Model:
     ) -> Evaluation:
         """Measures perplexity on a file, on a `split` of a folder, or on an iterable of strings.
 
-        The mode is by default the one that the model was trained in. `field` names the text in a file of JSON Lines.
+        The mode is by default the one that the model was trained in. `field` names the text in a file of records.
         """
         settings = as_json({"split": split, "mode": mode, "field": field, "batch_tokens": batch_tokens})
         with as_file(text, "text") as path:
             if path is None:
                 raise TypeError("text must be a path or an iterable of strings, not None")
-            return Evaluation(**json.loads(self._native.evaluate(path, settings)))
+            return Evaluation(**from_json(self._native.evaluate(path, settings)))
 
-    def generate(
+    @overload
+    def generate(self, prompt: str = ..., **settings: Any) -> Generated: ...
+    @overload
+    def generate(self, prompt: Iterable[str], **settings: Any) -> list[Generated]: ...
+    def generate(  # type: ignore[misc]
         self,
-        prompt: str = "",
+        prompt: str | Iterable[str] = "",
         *,
         tokens: int = 50,
+        stop: str | Iterable[str] = (),
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int = 1,
         mode: Mode | None = None,
-    ) -> Generated:
-        """Continues `prompt`. A temperature of 0 takes the likeliest tokens, and the same seed gives the same text."""
+    ) -> Generated | list[Generated]:
+        """Continues a prompt, or several in one batch. A text ends before the first `stop` that it comes to.
+
+        A temperature of 0 takes the likeliest tokens, and the same seed gives the same text.
+        """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        return Generated(*self._native.generate(prompt, as_json({"tokens": tokens, "mode": mode, **sampling})))
+        prompts, stops = ([texts] if isinstance(texts, str) else list(texts) for texts in (prompt, stop))
+        found = self._native.generate(prompts, stops, as_json({"tokens": tokens, "mode": mode, **sampling}))
+        return Generated(*found[0]) if isinstance(prompt, str) else list(map(Generated._make, found))
 
     def start(self, prompt: str = "") -> State:
         """Returns the state at the start of a sentence, or after `prompt`."""
         return self._native.start(prompt)
 
     def advance(self, states: Iterable[State], tokens: Iterable[Token]) -> list[State]:
-        """Returns each state after its token, which is an id or an entry of the vocabulary.
+        """Returns each state after its token, which is an id, or text such as a word.
 
         All are computed in one batch. A state may come several times, and stays as it is.
         """
-        states, ids = list(states), self._ids(tokens)
-        _check_pairs(states, "states", ids, "tokens")
-        return self._native.advance(states, ids)
+        return self._native.advance(*self._steps(states, tokens))
 
     def score_next(self, states: Iterable[State], tokens: Iterable[Token]) -> NDArray[np.float32]:
-        """Returns the log-probability of each token after its state. An unknown word pays for its spelling."""
-        states, tokens = list(states), _listed(tokens)
-        ids = self._ids(tokens)
-        _check_pairs(states, "states", ids, "tokens")
-        logprobs = self._native.score_next(states, ids)
-        for index, token in enumerate(tokens):
-            if isinstance(token, str) and ids[index] == UNKNOWN_ID and token != self.vocabulary[UNKNOWN_ID]:
-                logprobs[index] += self._native.spelling_logprob(token)
-        return logprobs
+        """Returns the log-probability of each id or text after its state. An unknown word pays for its spelling."""
+        return self._native.score_next(*self._steps(states, tokens))
 
     @overload
     def top_k(self, after: str | State = ..., k: int = ...) -> list[Candidate]: ...
@@ -241,26 +283,30 @@ class Model:
         """Returns the log-probability of every token after `state`, by id."""
         return self._native.distribution(state)
 
-    @cached_property
-    def _id_of(self) -> dict[str, int]:
-        return {word: id for id, word in enumerate(self.vocabulary)}
+    def _steps(self, states: Iterable[State], tokens: Iterable[Token]) -> tuple[list[State], list[Token]]:
+        if isinstance(tokens, str):
+            raise TypeError("tokens must be a list, with one for each state")
+        states = list(states)
+        checked: list[Token] = [self._text(token) if isinstance(token, str) else self._id(token) for token in tokens]
+        _check_pairs(states, "states", checked, "tokens")
+        return states, checked
 
-    def _ids(self, tokens: Iterable[Token]) -> list[int]:
-        return [self._id(token) if isinstance(token, str) else token for token in _listed(tokens)]
+    def _id(self, token: int) -> int:
+        if not 0 <= operator.index(token) < self._vocab_size:
+            raise ValueError(f"the token id {token} is outside the vocabulary of {self._vocab_size} words")
+        return token
 
-    def _id(self, token: str) -> int:
-        if token in self._id_of:
-            return self._id_of[token]
-        ids = self.encode(token)
-        if len(ids) != 1:
-            raise ValueError(f"{token!r} is {len(ids)} tokens of this model, not one; encode gives their ids")
-        return ids[0]
+    def _text(self, token: str) -> str:
+        if token.startswith(PIECE_MARKS) and self.tokenizer in ("bpe", "file") and token in self.vocabulary:
+            raise ValueError(f"{token!r} is a piece, and a string is read as text; give the piece's id")
+        return token
 
 
-def _listed(tokens: Iterable[Token]) -> list[Token]:
-    if isinstance(tokens, str):
-        raise TypeError("tokens must be a list, with one for each state")
-    return list(tokens)
+def _reopen(path: Path, options: dict[str, Any], checksum: str) -> Model:
+    model = Model(path, **options)
+    if model._checksum != checksum:
+        raise ValueError(f"{path} holds other weights than the model that was pickled; save that one to keep it")
+    return model
 
 
 def _check_pairs(first: Sequence[object], first_name: str, second: Sequence[object], second_name: str) -> None:

@@ -1,13 +1,19 @@
 """Preparing text, and training on it."""
 
-import json
 import numbers
-from collections.abc import Callable
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
 from . import _native
-from ._arguments import PathLike, Text, as_file, as_json
+from ._arguments import PathLike, Text, as_file, as_json, from_json
+
+# What schedulers and terminals send to end a job.
+ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 class Prepared(NamedTuple):
@@ -69,15 +75,16 @@ def prepare(
 ) -> Prepared:
     """Encodes text into the folder `out`, as `gcnn prepare` does.
 
-    Each text is a path or any iterable of strings, which is read once and never held whole. The `settings` are the
-    command's flags, with underscores: `tokenizer`, `lowercase`, `max_vocab`, `min_count`, `vocab`, `field`, `ids` and
-    `threads`.
+    Each text is a path or any iterable of strings, which is read once and never held whole. A string of several
+    lines is a document, which training keeps apart from the others. The `settings` are the
+    command's flags, with underscores: `tokenizer`, `lowercase`, `max_vocab`, `min_count`, `vocab`, `field`, `ids`,
+    `mode` and `threads`.
     """
     if train is None:
         raise TypeError("train must be a path or an iterable of strings, not None")
     with as_file(train, "train") as first, as_file(valid, "valid") as second, as_file(test, "test") as third:
         assert first is not None
-        return Prepared(Path(out), **json.loads(_native.prepare(first, second, third, out, as_json(settings))))
+        return Prepared(Path(out), **from_json(_native.prepare(first, second, third, out, as_json(settings))))
 
 
 @overload
@@ -90,7 +97,9 @@ def train(
     **settings: Any,
 ) -> Run: ...
 @overload
-def train(data: Text | None = None, out: PathLike | None = None, *, dry_run: Literal[True], **settings: Any) -> Plan: ...
+def train(
+    data: Text | None = None, out: PathLike | None = None, *, dry_run: Literal[True], **settings: Any
+) -> Plan: ...
 def train(
     data: Text | None = None,
     out: PathLike | None = None,
@@ -106,19 +115,36 @@ def train(
     `cutoffs=[2000]`, `weight_norm=False`, `like=run` and `resume=True`. With `dry_run=True` nothing is trained.
 
     `progress` hears of every step and validation. If it raises, or on Ctrl-C, the run is saved and then the exception
-    goes on. `resume=True` continues from there.
+    goes on. SIGTERM does the same with `SystemExit`. `resume=True` continues from there.
     """
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be callable, not {type(progress).__name__}")
 
     def report(record: str) -> None:
-        if progress is not None:
-            progress(Progress(**json.loads(record)))
+        fields = from_json(record)
+        if fields and progress is not None:
+            progress(Progress(**fields))
 
     if isinstance(settings.get("time"), numbers.Real):
         settings["time"] = f"{settings['time']:f}s"
     with as_file(data, "data") as path:
         if dry_run:
-            return Plan(**json.loads(_native.plan(path, out, as_json(settings))))
-        outcome = json.loads(_native.train(path, out, as_json(settings), report))
+            return Plan(**from_json(_native.plan(path, out, as_json(settings))))
+        with _exiting_on_signals():
+            outcome = from_json(_native.train(path, out, as_json(settings), report))
     return Run(Path(outcome.pop("path")), **outcome)
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Turns the signals that would end the process at once into an exception, so that the run is saved first."""
+    is_main = threading.current_thread() is threading.main_thread()
+    known = [getattr(signal, name) for name in ENDING_SIGNALS if is_main and hasattr(signal, name)]
+    unhandled = [number for number in known if signal.getsignal(number) == signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)

@@ -37,8 +37,26 @@ impl WordScorer {
         self.with_scorer(py, |scorer| scorer.end(prefix))
     }
 
-    fn unfinished(&self, py: Python, letters: &str) -> PyResult<f32> {
-        self.with_scorer(py, |scorer| Ok(scorer.unfinished(letters)))
+    fn unfinished(&self, py: Python, prefix: &Prefix, letters: &str) -> PyResult<f32> {
+        let prefix = prefix.0.get()?;
+        self.with_scorer(py, |scorer| scorer.unfinished_after(prefix, letters))
+    }
+
+    fn set_labels(&self, py: Python, labels: Vec<String>) -> PyResult<()> {
+        self.with_scorer(py, |scorer| scorer.set_labels(&labels))
+    }
+
+    fn knows(&self, py: Python, word: &str) -> PyResult<bool> {
+        self.with_scorer(py, |scorer| Ok(scorer.knows(word)))
+    }
+
+    fn reads_letter_by_letter(&self, py: Python, letters: &str) -> PyResult<bool> {
+        self.with_scorer(py, |scorer| Ok(scorer.reads_letter_by_letter(letters)))
+    }
+
+    #[staticmethod]
+    fn count_words(text: &str) -> usize {
+        gcnn::WordScorer::count_words(text)
     }
 }
 

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::errors::exception;
 
@@ -63,17 +64,33 @@ pub struct Pauses {
 }
 
 impl Pauses {
+    /// Runs Python's signal handlers.
+    pub fn check(&mut self) -> ControlFlow<()> {
+        self.pause(|_| Ok(()))
+    }
+
     /// Runs Python's signal handlers and then `call`. It breaks once either has raised, and calls nothing after that.
     pub fn pause(&mut self, call: impl FnOnce(Python) -> PyResult<()>) -> ControlFlow<()> {
         if self.raised.is_none() {
             self.inside = None;
-            Python::attach(|py| {
+            let has_attached = Python::try_attach(|py| {
                 self.raised = py.check_signals().and_then(|()| call(py)).err();
                 self.inside = Some(Inside::enter(py));
             });
+            // Python is exiting, and this is a daemon thread.
+            if has_attached.is_none() {
+                return ControlFlow::Break(());
+            }
         }
         if self.raised.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
+}
+
+/// Call this before any work whose result is an array. The `numpy` crate would load NumPy only then, and panic if a
+/// Ctrl-C is waiting.
+pub fn load_numpy(py: Python) -> PyResult<()> {
+    static LOADED: PyOnceLock<()> = PyOnceLock::new();
+    LOADED.get_or_try_init(py, || numpy::get_array_module(py).map(|_| drop(numpy::dtype::<f32>(py)))).copied()
 }
 
 #[cfg(unix)]

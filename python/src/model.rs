@@ -6,7 +6,7 @@ use std::process;
 use std::sync::Arc;
 
 use gcnn::data::{Mode, SplitName};
-use gcnn::{Device, Layers, Line, Options, Sampling, Scoring, TextToEvaluate};
+use gcnn::{Device, Generation, Layers, Line, Next, Options, Sampling, Scoring, TextToEvaluate};
 use numpy::{PyArray1, PyArrayDyn, PyArrayMethods};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::cli::device::DeviceArgs;
 use crate::cli::prepare::FormatArgs;
 use crate::errors::exception;
-use crate::interpreter::{compute, compute_with_pauses};
+use crate::interpreter::{compute, compute_with_pauses, load_numpy};
 use crate::settings::{Settings, choice};
 
 /// Python's signal handlers run after each time that about this much text has been scored.
@@ -26,6 +26,24 @@ type Floats<'py> = Bound<'py, PyArray1<f32>>;
 type Ids<'py> = Bound<'py, PyArray1<u32>>;
 /// A text's log-probability, its tokens' ones, their ids, its unknown words and its bytes.
 type Score<'py> = (f64, Floats<'py>, Ids<'py>, usize, u64);
+/// Its words, each with its place and its log-probability, and whether each token was the likeliest.
+type Details = (Vec<(String, usize, usize, f64)>, Vec<bool>);
+
+/// What follows a state.
+#[derive(FromPyObject)]
+enum Token {
+    Id(u32),
+    Text(PyBackedStr),
+}
+
+impl Token {
+    fn as_next(&self) -> Next<'_> {
+        match self {
+            Token::Id(id) => Next::Id(*id),
+            Token::Text(text) => Next::Text(text),
+        }
+    }
+}
 
 /// Something that holds a device's memory. A forked process can neither use nor free a GPU's.
 pub struct OnDevice<T> {
@@ -88,9 +106,16 @@ impl Model {
                 "context": network.context(),
                 "parameters": network.parameter_count(),
                 "tokenizer": model.vocabulary().tokenizer().unit,
+                "vocab_size": model.vocabulary().len(),
+                "checksum": model.loaded_checksum(),
             });
             Ok(facts.to_string())
         })
+    }
+
+    fn save(&self, py: Python, folder: PathBuf) -> PyResult<()> {
+        let model = self.0.get()?;
+        compute(py, || model.save(folder))
     }
 
     fn words(&self) -> PyResult<Vec<&str>> {
@@ -108,22 +133,27 @@ impl Model {
         compute(py, || Ok(vocabulary.decode(&ids)))
     }
 
-    /// `how` is the mode, the charge for unknown words and the size of a batch.
+    /// `how` is the mode, the charge for unknown words and the size of a batch. The details are empty unless asked for.
     fn score<'py>(
         &self,
         py: Python<'py>,
         texts: Vec<PyBackedStr>,
         contexts: Vec<PyBackedStr>,
-        eos: bool,
         how: (PyBackedStr, PyBackedStr, Option<usize>),
-    ) -> PyResult<Vec<Score<'py>>> {
+        switches: [bool; 4],
+    ) -> PyResult<(Vec<Score<'py>>, Vec<Details>)> {
+        load_numpy(py)?;
         let model = self.0.get()?;
+        let [eos, exact_context, words, likeliest] = switches;
         let mut scoring = scoring(Some(&how.0), how.2)?;
         scoring.oov = choice("oov", &how.1)?;
+        scoring.words = words;
+        scoring.likeliest = likeliest;
         let line = |(index, text)| {
             let mut line = Line::from(text);
             line.context = contexts.get(index).map_or("", Deref::deref);
             line.eos = eos;
+            line.joins_exactly = exact_context;
             line
         };
         let scores = compute_with_pauses(py, |pauses| {
@@ -133,15 +163,20 @@ impl Model {
                 bytes += line.text.len() + 1;
                 let is_due = bytes > BYTES_BETWEEN_PAUSES;
                 bytes %= BYTES_BETWEEN_PAUSES;
-                !is_due || pauses.pause(|_| Ok(())).is_continue()
+                !is_due || pauses.check().is_continue()
             };
             model.score(texts.iter().enumerate().map(line).take_while(goes_on), &scoring)
         })?;
-        let in_python = |score: gcnn::Score| {
+        let in_python = |score: &gcnn::Score| {
             let logprobs = PyArray1::from_slice(py, &score.token_logprobs);
             (score.logprob(), logprobs, PyArray1::from_slice(py, &score.ids), score.oov, score.bytes)
         };
-        Ok(scores.into_iter().map(in_python).collect())
+        let details = |score: &gcnn::Score| {
+            let words = score.word_logprobs.iter().map(|word| (word.word.clone(), word.start, word.end, word.logprob));
+            (words.collect(), score.likeliest.clone())
+        };
+        let details = if words || likeliest { scores.iter().map(details).collect() } else { Vec::new() };
+        Ok((scores.iter().map(in_python).collect(), details))
     }
 
     /// Returns JSON.
@@ -153,16 +188,21 @@ impl Model {
         let format = settings.into_flags::<FormatArgs>()?.format().map_err(exception)?;
         compute_with_pauses(py, |pauses| {
             let text = TextToEvaluate::open(path, split, &format, model.vocabulary())?;
-            Ok(json!(model.evaluate_with_progress(text, &scoring, |_| pauses.pause(|_| Ok(())))?).to_string())
+            let warnings = json!(text.warnings());
+            let mut record = json!(model.evaluate_with_progress(text, &scoring, |_| pauses.check())?);
+            record["warnings"] = warnings;
+            Ok(record.to_string())
         })
     }
 
     fn generate<'py>(
         &self,
         py: Python<'py>,
-        prompt: &str,
+        prompts: Vec<String>,
+        stops: Vec<String>,
         settings: &str,
-    ) -> PyResult<(String, Floats<'py>, Ids<'py>)> {
+    ) -> PyResult<Vec<(String, Floats<'py>, Ids<'py>)>> {
+        load_numpy(py)?;
         let model = self.0.get()?;
         let mut settings = Settings::parse(settings)?;
         let mut sampling = Sampling::default();
@@ -173,13 +213,15 @@ impl Model {
         sampling.seed = settings.take("seed")?.unwrap_or(sampling.seed);
         sampling.mode = settings.take("mode")?;
         settings.finish()?;
-        let (text, logprobs, ids) = compute_with_pauses(py, |pauses| {
-            let tokens = gcnn::Generator::new(model, prompt, &sampling)?;
-            let until_interrupted = tokens.take_while(|_| pauses.pause(|_| Ok(())).is_continue());
-            let (ids, logprobs): (Vec<u32>, Vec<f32>) = until_interrupted.collect::<gcnn::Result<_>>()?;
-            Ok((model.vocabulary().decode_after(prompt, &ids), logprobs, ids))
+        let generated = compute_with_pauses(py, |pauses| {
+            let mut generation = Generation::new(model, &prompts, &stops, &sampling)?;
+            while generation.step()? && pauses.check().is_continue() {}
+            Ok(generation.finish())
         })?;
-        Ok((text, PyArray1::from_vec(py, logprobs), PyArray1::from_vec(py, ids)))
+        let in_python = |gcnn::Generated { text, token_logprobs, ids, .. }| {
+            (text, PyArray1::from_vec(py, token_logprobs), PyArray1::from_vec(py, ids))
+        };
+        Ok(generated.into_iter().map(in_python).collect())
     }
 
     fn start(&self, py: Python, prompt: &str) -> PyResult<State> {
@@ -188,17 +230,21 @@ impl Model {
         Ok(State(self.0.sibling(state)))
     }
 
-    fn advance(&self, py: Python, states: Vec<Py<State>>, ids: Vec<u32>) -> PyResult<Vec<State>> {
+    fn advance(&self, py: Python, states: Vec<Py<State>>, tokens: Vec<Token>) -> PyResult<Vec<State>> {
         let model = self.0.get()?;
         let states = opened(&states)?;
-        let advanced = compute(py, || model.advance(states.into_iter().zip(ids)))?;
+        let advanced = compute(py, || model.advance(states.into_iter().zip(tokens.iter().map(Token::as_next))))?;
         Ok(advanced.into_iter().map(|state| State(self.0.sibling(state))).collect())
     }
 
-    fn score_next<'py>(&self, py: Python<'py>, states: Vec<Py<State>>, ids: Vec<u32>) -> PyResult<Floats<'py>> {
+    fn score_next<'py>(&self, py: Python<'py>, states: Vec<Py<State>>, tokens: Vec<Token>) -> PyResult<Floats<'py>> {
+        load_numpy(py)?;
         let model = self.0.get()?;
         let states = opened(&states)?;
-        Ok(PyArray1::from_vec(py, compute(py, || model.score_next(states.into_iter().zip(ids)))?))
+        Ok(PyArray1::from_vec(
+            py,
+            compute(py, || model.score_next(states.into_iter().zip(tokens.iter().map(Token::as_next))))?,
+        ))
     }
 
     fn top_k(&self, py: Python, states: Vec<Py<State>>, k: usize) -> PyResult<Vec<Vec<(u32, f32)>>> {
@@ -208,14 +254,10 @@ impl Model {
     }
 
     fn distribution<'py>(&self, py: Python<'py>, state: &State) -> PyResult<Floats<'py>> {
+        load_numpy(py)?;
         let model = self.0.get()?;
         let state = state.0.get()?;
         Ok(PyArray1::from_vec(py, compute(py, || model.distribution(state))?))
-    }
-
-    fn spelling_logprob(&self, py: Python, word: &str) -> PyResult<f32> {
-        let vocabulary = self.0.get()?.vocabulary();
-        compute(py, || Ok(vocabulary.spelling_logprob(word)))
     }
 }
 
@@ -248,6 +290,7 @@ type NamedArrays<'py> = Vec<(String, Bound<'py, PyArrayDyn<f32>>)>;
 /// Returns a model's shape as JSON, with its layers spelled out, and its parameters as its file has them.
 #[pyfunction]
 pub fn read_parameters(py: Python<'_>, folder: PathBuf) -> PyResult<(String, NamedArrays<'_>)> {
+    load_numpy(py)?;
     let (shape, parameters) = compute(py, || {
         let mut options = Options::default();
         options.device = Device::Cpu;

@@ -24,10 +24,11 @@ pub fn prepare(
     let settings: cli::prepare::Settings = Settings::parse(settings)?.into_flags()?;
     compute_with_pauses(py, |pauses| {
         let options = settings.options(&[train], valid, test)?;
-        // Preparing cannot stop halfway, so an exception waits for its end.
-        let dataset = Dataset::prepare(&options, out, |_| _ = pauses.pause(|_| Ok(())))?;
+        let dataset = Dataset::prepare(&options, out, |_| pauses.check())?;
         let tokens = dataset.splits().map(|(name, split)| (name.to_string(), split.tokens().into()));
-        Ok(json!({"vocab_size": dataset.vocabulary().len(), "tokens": tokens.collect::<Map<_, _>>()}).to_string())
+        let tokens: Map<_, _> = tokens.collect();
+        Ok(json!({"vocab_size": dataset.vocabulary().len(), "tokens": tokens, "warnings": dataset.warnings()})
+            .to_string())
     })
 }
 
@@ -42,7 +43,12 @@ pub fn train(
     let job = job(data, out, settings)?;
     compute_with_pauses(py, |pauses| {
         let mut last_step = 0;
-        let outcome = job.run(|event| {
+        let ready = job.prepare(|_| pauses.check())?;
+        let warnings = json!({"warnings": ready.dataset().warnings()}).to_string();
+        if pauses.pause(|py| report.call1(py, (warnings,)).map(drop)).is_break() {
+            return Err(gcnn::Error::Interrupted);
+        }
+        let outcome = ready.train(|event| {
             if let Event::Started { last_step: last, .. } = *event {
                 last_step = last;
             }
@@ -56,7 +62,12 @@ pub fn train(
 #[pyfunction]
 pub fn plan(py: Python, data: Option<PathBuf>, out: Option<PathBuf>, settings: &str) -> PyResult<String> {
     let job = job(data, out, settings)?;
-    compute(py, || Ok(cli::train::plan_as_json(&job.plan(|_| {})?)?.to_string()))
+    compute_with_pauses(py, |pauses| {
+        let plan = job.plan(|_| pauses.check())?;
+        let mut record = cli::train::plan_as_json(&plan)?;
+        record["warnings"] = json!(plan.dataset().warnings());
+        Ok(record.to_string())
+    })
 }
 
 #[pyfunction]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::pending::check_finite;
 use super::profile::{KernelSamples, KernelTime, Pass, Selection};
 use super::step::check_share;
 use super::tuning::{Card, Tuning, TuningInfo};
@@ -155,7 +156,7 @@ impl Engine {
         self.write(Store::Values, name, &array.shape, &array.values)
     }
 
-    /// The natural-log probability of each target, in order.
+    /// The natural-log probability of each target, in order. One that is not finite is an error.
     pub fn score(&mut self, batch: &Batch) -> Result<Vec<f32>> {
         let mut logprobs = Vec::new();
         self.score_from(batch, &mut [], &mut logprobs)?;
@@ -330,13 +331,15 @@ impl Engine {
         if !scores.is_ready() {
             self.backend.wait_for(&scores)?;
         }
+        check_finite(scores.logprobs())?;
         logprobs.extend_from_slice(scores.logprobs());
         Ok(())
     }
 
     /// See [`Backend::cluster_logprobs`].
     pub(crate) fn cluster_logprobs(&mut self, states: &[Carried], tail: Option<usize>) -> Result<Vec<f32>> {
-        if states.is_empty() { Ok(Vec::new()) } else { self.backend.cluster_logprobs(states, tail) }
+        let logprobs = if states.is_empty() { Vec::new() } else { self.backend.cluster_logprobs(states, tail)? };
+        check_finite(&logprobs).map(|()| logprobs)
     }
 
     /// See [`Backend::export_state`].

@@ -22,7 +22,7 @@ pub use engine::{Engine, StepReport};
 pub(crate) use engine::{MAX_BATCH_ROWS, Part};
 pub use optimizer::Optimizer;
 pub use options::{Device, Kernels, Options, Precision};
-pub(crate) use pending::{PendingScores, are_finite};
+pub(crate) use pending::PendingScores;
 use profile::{KernelSamples, KernelTime, Selection};
 pub(crate) use room::Room;
 use serde::Serialize;
@@ -50,13 +50,10 @@ pub(crate) enum Store {
     Squares,
 }
 
-/// A model's file, whose tensors can be read where they lie.
+/// A copy of a model's file, whose tensors can be read where they lie.
 pub(crate) trait StoredWeights: Send + Sync {
     /// One of the network's parameters, in its file's layout.
     fn tensor(&self, name: &str) -> &[f32];
-
-    /// Fails if the file was written to since it was opened, so that its tensors may be another model's.
-    fn check_unchanged(&self) -> Result<()>;
 }
 
 /// One forward and backward pass, and perhaps the update after it.

@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use crate::error::{Error, Result};
+
 /// One batch's log-probabilities, once [`Engine::finish_scoring`](super::Engine::finish_scoring) has waited for them.
 /// The backend keeps a clone to deliver them through, so dropping this one abandons the batch and harms nothing.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +28,10 @@ impl PendingScores {
 }
 
 /// This has no early exit, so that the compiler can take several scores at a time.
-pub(crate) fn are_finite(logprobs: &[f32]) -> bool {
-    logprobs.iter().fold(true, |finite, logprob| finite & logprob.is_finite())
+pub(super) fn check_finite(logprobs: &[f32]) -> Result<()> {
+    if logprobs.iter().fold(true, |finite, logprob| finite & logprob.is_finite()) {
+        Ok(())
+    } else {
+        Err(Error::NotFinite)
+    }
 }

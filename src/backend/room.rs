@@ -1,6 +1,6 @@
 //! How much memory a device has, and how much training would take, before anything is allocated.
 
-use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{CGroupLimits, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::{Choice, Learn, Optimizer, Options, choose, cpu, cuda};
 use crate::data::Batch;
@@ -47,13 +47,17 @@ impl Room {
     }
 }
 
-/// Returns the free memory with swap, within the limit of a container or a batch job. Where the system does not say, there is no limit.
+/// Returns the free memory with swap, within what is left of the limit of a container or a batch job. Where the system
+/// does not say, there is no limit.
 fn free_on_host() -> usize {
     let Ok(mut system) = System::new() else { return usize::MAX };
     system.refresh_memory();
     let own = Pid::from_u32(std::process::id());
     let _ = system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
     let limits = system.process(own).and_then(Process::cgroup_limits).or_else(|| system.cgroup_limits());
-    let limit = limits.map_or(u64::MAX, |limits| limits.total_memory);
-    usize::try_from(system.available_memory().min(limit) + system.free_swap()).unwrap_or(usize::MAX)
+    let on_host = system.available_memory() + system.free_swap();
+    // A container's own figure for free memory leaves out the cached files, which it would give up.
+    let left = |limits: CGroupLimits| limits.total_memory.saturating_sub(limits.rss);
+    let limits = limits.filter(|limits| limits.total_memory < system.total_memory());
+    usize::try_from(limits.map_or(on_host, left).min(on_host)).unwrap_or(usize::MAX)
 }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{Budget, Size, Timing, Tokens};
 use crate::backend::profile::KernelTime;
-use crate::backend::{Engine, Optimizer, Options, Part, Step, are_finite, flops};
+use crate::backend::{Engine, Optimizer, Options, Part, Step, flops};
 use crate::data::Batch;
 use crate::error::{Error, Result};
 use crate::tape::Network;
@@ -54,22 +54,14 @@ impl Workload {
         let count = if self.optimizer().is_some() { flops::training } else { flops::forward };
         let mut tokens = Tokens::new(network.vocab_size);
         let mut flops = Vec::new();
-        let mut logprobs = Vec::new();
         let next_batch = || {
             let batch = tokens.batch(size);
             flops.push(count(&network, &batch) as f64);
             batch
         };
-        let timing = budget.time(next_batch, |batch| {
-            let is_finite = match self.step() {
-                Some(step) => engine.step(batch, &step)?.applied,
-                None => {
-                    logprobs.clear();
-                    engine.score_from(batch, &mut [], &mut logprobs)?;
-                    are_finite(&logprobs)
-                }
-            };
-            check_finite(is_finite)
+        let timing = budget.time(next_batch, |batch| match self.step() {
+            Some(step) => check_finite(engine.step(batch, &step)?.applied),
+            None => engine.score(batch).map(drop),
         })?;
         let timed = &flops[flops.len() - timing.runs..];
         Ok(Throughput { timing, flops: timed.iter().sum::<f64>() / timed.len() as f64 })
@@ -93,8 +85,7 @@ impl Workload {
         let mut finish = |engine: &mut Engine, scores| match scores {
             Some(scores) => {
                 logprobs.clear();
-                engine.finish_scoring(scores, &mut logprobs)?;
-                check_finite(are_finite(&logprobs))
+                engine.finish_scoring(scores, &mut logprobs)
             }
             None => check_finite(engine.collect()?.applied),
         };

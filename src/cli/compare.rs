@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use gcnn::Result;
 use gcnn::train::{Against, Comparison, Row, Status};
 
-use crate::cli::output::{Output, grouped, note};
+use crate::cli::output::{Output, grouped, warn_of};
 use crate::cli::table::{Table, abbreviated, duration};
 
 const EXAMPLES: &str = "\
@@ -42,7 +42,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
         output.text(table(&comparison.rows))?;
     }
     output.flush()?;
-    comparison.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    warn_of(&comparison.warnings);
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use gcnn::{Description, Evaluation, Result, Scoring, TextToEvaluate};
 use serde_json::json;
 
 use crate::cli::device::DeviceArgs;
-use crate::cli::output::{Output, grouped, note};
+use crate::cli::output::{Output, grouped, note, warn_of};
 use crate::cli::prepare::FormatArgs;
 use crate::cli::progress::Progress;
 use crate::cli::unknown;
@@ -24,7 +24,7 @@ Examples:
 pub(super) struct Args {
     /// A run, or an imported model
     model: PathBuf,
-    /// A text file, - for stdin, a prepared folder, or a folder of splits
+    /// A text file, - for stdin, a prepared folder, or a folder of splits or of texts
     #[arg(value_name = "TEXT|DATA")]
     text: PathBuf,
     /// The split of a folder [default: valid, or else test]; of a file, valid is the text that training holds out
@@ -51,11 +51,16 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     scoring.check()?;
     let text = TextToEvaluate::open(&args.text, args.split, &args.format.format()?, &description.vocabulary)?;
     let split = text.split();
+    warn_of(text.warnings());
     let model = args.device.load(description, &args.model)?;
     let progress = show_progress(text.lines());
     let evaluation = model.evaluate_with_progress(text, &scoring, progress)?.expect("nothing stops it");
 
-    let Evaluation { tokens, lines, oov, loss, perplexity, bits_per_byte, word_perplexity, .. } = evaluation;
+    let Evaluation { tokens, lines, oov, loss, perplexity, bits_per_byte, word_perplexity, bad_records, .. } =
+        evaluation;
+    if bad_records > 0 {
+        note(format_args!("warning: {} of the records had no text and are left out", grouped(bad_records)));
+    }
     unknown::warn_if_many(oov, tokens - lines);
     let mut record = json!(evaluation);
     record["mode"] = json!(mode);

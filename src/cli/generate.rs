@@ -1,31 +1,39 @@
-//! `gcnn generate`: continues a prompt.
+//! `gcnn generate`: continues prompts.
 
-use std::mem;
 use std::path::PathBuf;
 
-use gcnn::data::{Mode, Vocabulary};
-use gcnn::{Description, Generated, Generator, Result, Sampling};
-use serde::Serialize;
+use gcnn::data::{Mode, read_texts};
+use gcnn::{Description, Generation, Result, Sampling};
 
 use crate::cli::device::DeviceArgs;
 use crate::cli::output::Output;
+use crate::cli::prepare::FormatArgs;
+use crate::cli::record::Record;
 use crate::cli::unknown;
 
-const EXAMPLES: &str = "\
+const EXAMPLES: &str = r#"Several prompts are continued in one batch, and each gives a line of JSON.
+
 Examples:
   gcnn generate runs/1
   gcnn generate runs/1 --prompt 'the company said' --tokens 30 --temperature 0
-  gcnn generate runs/1 --top-p 0.9 --seed 7 --json";
+  gcnn generate runs/1 --top-p 0.9 --seed 7 --json
+  gcnn generate runs/1 --prompts questions.txt --stop '\n' --stop ."#;
 
-/// Continue a prompt
+/// Continue prompts
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub(super) struct Args {
     /// A run, or an imported model
     model: PathBuf,
-    /// The text to continue; it is not printed
-    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true, allow_hyphen_values = true)]
-    prompt: String,
+    /// A text to continue, which is not printed; the flag may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Vec<String>,
+    /// A file with a prompt in each line or record; - is stdin
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
+    /// End before this text, in which \n is a line break; the flag may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
     /// How many tokens to generate, line ends included
     #[arg(long, value_name = "N", default_value_t = Sampling::default().tokens)]
     tokens: usize,
@@ -45,14 +53,9 @@ pub(super) struct Args {
     #[arg(long, value_enum)]
     mode: Option<Mode>,
     #[command(flatten)]
+    format: FormatArgs,
+    #[command(flatten)]
     device: DeviceArgs,
-}
-
-#[derive(Serialize)]
-struct Record<'a> {
-    text: &'a str,
-    words: Vec<Option<&'a str>>,
-    token_logprobs: &'a [f32],
 }
 
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
@@ -64,25 +67,43 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     sampling.seed = args.seed;
     sampling.mode = args.mode;
     sampling.check()?;
+    let is_one = args.prompts.is_none() && args.prompt.len() <= 1;
+    let prompts = match &args.prompts {
+        Some(file) => read_texts(file, &args.format.format()?)?,
+        None if is_one => vec![args.prompt.concat()],
+        None => args.prompt,
+    };
     let model = args.device.load(Description::open(&args.model)?, &args.model)?;
     let vocabulary = model.vocabulary();
-    let (prompt, oov) = vocabulary.encode_prompt(&args.prompt);
-    unknown::warn_if_many(oov as u64, prompt.len() as u64);
+    let encoded = prompts.iter().map(|prompt| vocabulary.encode_prompt(prompt));
+    let (tokens, oov) = encoded.fold((0, 0), |(tokens, oov), (ids, unknown)| (tokens + ids.len(), oov + unknown));
+    unknown::warn_if_many(oov as u64, tokens as u64);
 
-    if output.json {
-        let Generated { text, ids, token_logprobs, .. } = &model.generate(&args.prompt, &sampling)?;
-        let words = ids.iter().map(|&id| vocabulary.word(id)).collect();
-        return output.record(&Record { text, words, token_logprobs });
+    let stops: Vec<String> = args.stop.iter().map(|stop| stop.replace("\\n", "\n")).collect();
+    let mut generation = Generation::new(&model, &prompts, &stops, &sampling)?;
+    if is_one && !output.json {
+        return print_as_it_comes(generation, stops.iter().any(|stop| stop.contains('\n')), output);
     }
-    let mut line = Vec::new();
-    // Only the first line goes on from the prompt.
-    let mut before = args.prompt.as_str();
-    for token in Generator::new(&model, &args.prompt, &sampling)? {
-        line.push(token?.0);
-        if line.ends_with(&[Vocabulary::EOS]) {
-            output.text(vocabulary.decode_after(mem::take(&mut before), &mem::take(&mut line)))?;
+    while generation.step()? {}
+    for (prompt, generated) in prompts.iter().zip(generation.finish()) {
+        let record = if is_one { Record::default() } else { Record::default().and("prompt", prompt) };
+        let words: Vec<_> = generated.ids.iter().map(|&id| vocabulary.word(id)).collect();
+        let record = record.and("text", generated.text).and("words", words);
+        output.record(&record.and("token_logprobs", generated.token_logprobs))?;
+    }
+    Ok(())
+}
+
+/// Prints each line once it has ended, unless a stop `may_take_back` lines.
+fn print_as_it_comes(mut generation: Generation, may_take_back: bool, output: &mut Output) -> Result<()> {
+    let mut printed = 0;
+    while generation.step()? {
+        let text = generation.text_so_far(0);
+        if !may_take_back && text.len() > printed {
+            output.text(&text[printed..])?;
             output.flush()?;
+            printed = text.len();
         }
     }
-    output.line(vocabulary.decode_after(before, &line))
+    output.line(&generation.text_so_far(0)[printed..])
 }

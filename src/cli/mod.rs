@@ -15,6 +15,7 @@ mod output;
 pub(crate) mod prepare;
 mod progress;
 mod recipe;
+mod record;
 mod replies;
 mod rescore;
 mod score;

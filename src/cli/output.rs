@@ -68,6 +68,10 @@ pub(super) fn note(text: impl Display) {
     let _ = io::stderr().write_all(harmless(format_args!("{text}\n")).as_bytes());
 }
 
+pub(super) fn warn_of(warnings: &[String]) {
+    warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+}
+
 /// `text` with its control characters written out, so that a corpus cannot steer the terminal. JSON stays valid.
 fn harmless(text: impl Display) -> String {
     let mut shown = String::new();

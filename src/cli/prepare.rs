@@ -5,10 +5,10 @@ mod format;
 use std::path::PathBuf;
 
 use gcnn::Result;
-use gcnn::data::{self, Dataset, PrepareOptions, Split, SplitName, TextOptions};
+use gcnn::data::{self, Dataset, Mode, PrepareOptions, Split, SplitName, TextOptions, name_files};
 use serde_json::{Map, Value, json};
 
-use crate::cli::output::{Output, grouped};
+use crate::cli::output::{Output, grouped, note, warn_of};
 use crate::cli::progress::Progress;
 use crate::cli::unknown::{warn_if_many, warn_with_advice};
 pub(crate) use format::FormatArgs;
@@ -20,13 +20,14 @@ Examples:
   gcnn prepare --train wikitext-103 --out data/wiki
   gcnn prepare --train book.txt --tokenizer bpe --out data/book
   gcnn prepare --train web.jsonl.zst --field content --tokenizer tokenizer.json --out data/web
+  gcnn prepare --train clips.tsv --field sentence --tokenizer bpe --mode sentence --out data/speech
   gcnn prepare --train more.txt --vocab runs/1 --out data/more";
 
 /// Turn text into a vocabulary and token shards
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The training text, plain or compressed, or a folder of splits; - is stdin
+    /// The training text, plain or compressed, or a folder of splits or of texts; - is stdin
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     train: Vec<PathBuf>,
     /// The validation text
@@ -48,6 +49,9 @@ pub(crate) struct Settings {
     /// The threads that tokenise [default: OMP_NUM_THREADS, or one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
+    /// How the model will read; for sentence mode, subwords drop the spacing at the ends of a line
+    #[arg(long, value_enum)]
+    mode: Option<Mode>,
     #[command(flatten)]
     format: FormatArgs,
     #[command(flatten)]
@@ -64,11 +68,12 @@ impl Settings {
         self.text.format = self.format.format()?;
         let mut files = match train {
             [folder] if folder.is_dir() => PrepareOptions::for_path(folder)?,
-            files => PrepareOptions::new(files),
+            files => PrepareOptions::new(files).keeping_ids()?,
         };
         files.valid = valid.or(files.valid);
         files.test = test.or(files.test);
         files.threads = self.threads;
+        files.trims_lines = self.mode == Some(Mode::Sentence);
         self.text.apply(files)
     }
 }
@@ -76,7 +81,7 @@ impl Settings {
 pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let options = args.settings.options(&args.train, args.valid, args.test)?;
     let dataset = Dataset::prepare(&options, &args.out, show_reading())?;
-    warn_of_unknown_words(&dataset, &options);
+    report_reading(&dataset, &options)?;
 
     let vocab_size = dataset.vocabulary().len();
     let mut lines = vec![format!("{}: a vocabulary of {} words", args.out.display(), grouped(vocab_size))];
@@ -104,8 +109,21 @@ pub(super) fn show_reading() -> impl FnMut(data::Progress) {
     move |read| bar.get_or_insert_with(|| Progress::new("bytes", read.total_bytes)).set(read.bytes, "")
 }
 
+/// Names the files that were read, and what was left out or is unknown.
+pub(super) fn report_reading(dataset: &Dataset, options: &PrepareOptions) -> Result<()> {
+    for split in [SplitName::Train, SplitName::Valid, SplitName::Test] {
+        let files = options.files(split)?;
+        if !files.is_empty() {
+            note(format_args!("{split}: {}", name_files(&files)));
+        }
+    }
+    warn_of(dataset.warnings());
+    warn_of_unknown_words(dataset, options);
+    Ok(())
+}
+
 /// Warns once, of the first split that has many.
-pub(super) fn warn_of_unknown_words(dataset: &Dataset, options: &PrepareOptions) {
+fn warn_of_unknown_words(dataset: &Dataset, options: &PrepareOptions) {
     dataset.splits().any(|(name, split)| {
         let unknown = split.oov();
         let words = split.tokens() - split.lines();

@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 
-use gcnn::rescore::{ErrorRates, NBest, Weights};
+use gcnn::rescore::{Choice, Counting, ErrorRates, NBest, Weights};
 use gcnn::{Description, Oov, Result, Scoring};
 use serde_json::json;
 
 use crate::cli::device::DeviceArgs;
+use crate::cli::errors::ensure;
 use crate::cli::output::{Output, grouped, note};
+use crate::cli::record::Record;
 use crate::cli::unknown;
 
 const EXAMPLES: &str = r#"NBEST has a line for each hypothesis, the recogniser's best first: {"utt": "a", "am": -12.3, "text": "the cat sat"}.
@@ -24,14 +26,17 @@ Examples:
 pub(super) struct Args {
     /// A run, or an imported model
     model: PathBuf,
-    /// JSON Lines of utt, text and scores, plain or compressed; - is stdin
+    /// Records of utt, text and scores, as JSON Lines or a table; - is stdin
     nbest: PathBuf,
     /// A weight for each score field that counts, for gcnn, the model's score, and for length, the number of words
     #[arg(long, value_name = "NAME=W,…", required_unless_present = "tune", conflicts_with = "tune")]
     weights: Option<Weights>,
-    /// What was said, as lines of an utterance's name and its words; word error rates are then reported
+    /// What was said, as lines of an utterance's name and its words; error rates are then reported
     #[arg(long, value_name = "FILE")]
     references: Option<PathBuf>,
+    /// Count errors without case and punctuation; the text is printed as it came
+    #[arg(long, requires = "references")]
+    normalize: bool,
     /// The fields that hold scores [default: those that have weights]
     #[arg(long, value_name = "FIELD,…", value_delimiter = ',')]
     scores: Option<Vec<String>>,
@@ -64,10 +69,16 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     // Both files are checked before the model loads.
     let description = Description::open(&args.model)?;
     let lists = NBest::open(&args.nbest, &fields)?;
-    let errors = args.references.map(|path| lists.word_errors(path)).transpose()?;
+    if let Some(name) = lists.utterances().find(|name| name.is_empty() || name.contains(char::is_whitespace)) {
+        ensure!(output.json, "the utterance's name {name:?} is not one word, so it would read as text; use --json");
+    }
+    let counting = if args.normalize { Counting::Normalized } else { Counting::AsWritten };
+    let errors = args.references.map(|path| lists.count_errors(path, counting)).transpose()?;
     if let Some(unused @ [first, ..]) = errors.as_ref().map(|errors| &errors.unused[..]) {
         let count = grouped(unused.len());
-        note(format_args!("warning: {count} of the references have no hypotheses and are left out, such as {first:?}"));
+        note(format_args!(
+            "warning: {count} of the references have no hypotheses and count as deleted, such as {first:?}"
+        ));
     }
 
     let lists = lists.score(&args.device.load(description, &args.model)?, &scoring)?;
@@ -78,8 +89,10 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
         (None, None) => unreachable!("--tune requires --references"),
     };
     let choices = lists.choose(&weights)?;
-    for choice in &choices {
-        output.result(choice, format_args!("{} {}", choice.utt, choice.text))?;
+    for (index, Choice { utt, text, rank, score, logprob, .. }) in choices.iter().enumerate() {
+        let record = Record::with_own(lists.other_fields(index, *rank)).and("utt", utt).and("text", text);
+        let record = record.and("rank", rank).and("score", score).and("logprob", logprob);
+        output.result(&record, format_args!("{utt} {text}"))?;
     }
     errors.map_or(Ok(()), |errors| report(errors.rates(&choices)?, &weights, output))
 }
@@ -92,12 +105,16 @@ fn report(rates: ErrorRates, weights: &Weights, output: &mut Output) -> Result<(
     }
     output.flush()?;
     note(format_args!(
-        "word error rate {:.2}% ({} errors in {} words); first pass {:.2}%, oracle {:.2}%\nweights: {weights}",
+        "word error rate {:.2}% ({} errors in {} words); first pass {:.2}%, oracle {:.2}%\n\
+         character error rate {:.2}%; first pass {:.2}%, oracle {:.2}%\nweights: {weights}",
         100.0 * rates.word_error_rate,
         grouped(rates.errors),
         grouped(rates.reference_words),
         100.0 * rates.first_pass_word_error_rate,
         100.0 * rates.oracle_word_error_rate,
+        100.0 * rates.character_error_rate,
+        100.0 * rates.first_pass_character_error_rate,
+        100.0 * rates.oracle_character_error_rate,
     ));
     Ok(())
 }

@@ -94,10 +94,9 @@ mod tests {
         assert_eq!(fit(&["--preset", "gcnn-8"], 10_000).unwrap().cutoffs, [2000]);
         assert_eq!(fit(&["--preset", "gcnn-8", "--layers", "[(63,2)]"], 60_000).unwrap().cutoffs, [2000, 10_000]);
         assert!(fit(&["--cutoffs", "none"], 10_000).unwrap().cutoffs.is_empty());
-        assert!(fit(&["--tied"], 10_000).unwrap().cutoffs.is_empty());
+        assert_eq!(fit(&["--preset", "gcnn-8", "--tied"], 10_000).unwrap().cutoffs, [2000]);
         for (flags, cause) in [
-            (&["--tied", "--cutoffs", "20"][..], "need a full softmax"),
-            (&["--cutoffs", "100"], "past the vocabulary"),
+            (&["--cutoffs", "100"][..], "past the vocabulary"),
             (&["--cutoffs", "20,10"], "out of order"),
             (&["--cutoffs", "10,20", "--lstm", "15"], "at least 16 channels"),
             (&["--preset", "lstm-small", "--gate", "relu"], "is an LSTM"),

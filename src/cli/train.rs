@@ -12,15 +12,15 @@ use serde_json::{Value, json};
 
 use crate::cli::device::{DeviceArgs, announce};
 use crate::cli::output::{Output, grouped, note};
-use crate::cli::prepare::{FormatArgs, show_reading, warn_of_unknown_words};
+use crate::cli::prepare::{FormatArgs, report_reading, show_reading};
 use crate::cli::progress::{Progress, shown_time};
 use crate::cli::shape::ShapeArgs;
 use crate::cli::table::abbreviated;
 use crate::cli::{recipe, shape};
 
 const EXAMPLES: &str = "\
-A run starts from one base: --resume, --init, --like, --preset, or else what suits the text. Each other flag changes
-only what it names.
+A run starts from one base: --resume, --init, --like, --preset, or else what suits the text.
+Each other flag changes only what it names.
 
 Examples:
   gcnn train                                          the built-in corpus
@@ -36,7 +36,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, mut_arg("resume", |resume| resume.requires("out")))]
 pub(super) struct Args {
-    /// A prepared folder, a folder of splits such as train.txt and valid.txt, or one text file [default: the built-in corpus]
+    /// A prepared folder, a folder of splits such as train.txt and valid.txt, a folder of texts, or one file [default: the built-in corpus]
     data: Option<PathBuf>,
     /// The folder for the model, its checkpoint and its metrics [default: the next free runs/N]
     #[arg(long, value_name = "RUN")]
@@ -84,13 +84,14 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<u8> {
     job.give_up = Some(give_up);
     if args.dry_run {
         let plan = job.plan(show_reading())?;
+        warn(&plan, &args.settings.shape)?;
         return output.result(&plan_as_json(&plan)?, describe(&plan)?).map(|()| super::SUCCESS);
     }
     let ready = job.prepare(show_reading())?;
     let leads = ready.leads();
     let best_perplexity = ready.dataset().best_perplexity();
     if leads {
-        warn(&ready, &args.settings.shape);
+        warn(&ready, &args.settings.shape)?;
         announce(&ready.device());
         if ready.ranks() > 1 {
             note(format_args!("ranks: {}, each with one GPU and a share of every batch", ready.ranks()));
@@ -146,10 +147,10 @@ fn give_up(reason: &str) -> ! {
     signal_hook::low_level::exit(1)
 }
 
-fn warn(plan: &Plan, shape: &ShapeArgs) {
+fn warn(plan: &Plan, shape: &ShapeArgs) -> Result<()> {
     let train = plan.dataset().train();
     if let Some(reading) = plan.reading() {
-        warn_of_unknown_words(plan.dataset(), reading);
+        report_reading(plan.dataset(), reading)?;
     }
     // Even a few matter when fine-tuning: the new text's own words are often what it is for, and cannot be learnt.
     if plan.fine_tunes() {
@@ -162,6 +163,7 @@ fn warn(plan: &Plan, shape: &ShapeArgs) {
     if !plan.resumes() {
         shape.note_fitted_cutoffs(&plan.description().config, plan.description().vocabulary.len());
     }
+    Ok(())
 }
 
 fn describe(plan: &Plan) -> Result<String> {

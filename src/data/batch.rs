@@ -24,6 +24,16 @@ pub struct Batch {
     pub(crate) targets: Vec<u32>,
     /// The segments in row order. None is empty, and together they cover every row.
     pub(crate) segments: Vec<Segment>,
+    /// They are empty unless the batch goes on from the one before.
+    pub(crate) lanes: Vec<Lane>,
+}
+
+/// A stretch of a corpus that goes on from batch to batch. It has a segment for each document that it touches.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Lane {
+    pub segments: Range<usize>,
+    /// Whether even its first segment starts a document, and so takes no state from the batch before.
+    pub starts_afresh: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,6 +72,7 @@ impl Batch {
         self.inputs.clear();
         self.targets.clear();
         self.segments.clear();
+        self.lanes.clear();
     }
 
     /// The number of rows that are scored.

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::batch::Batch;
+use super::batch::{Batch, Lane};
 use super::permutation::Permutation;
 use super::shard::Split;
 use crate::error::{Result, ensure};
@@ -53,7 +53,7 @@ pub(crate) enum Order {
     Sentences { context: usize },
     /// The joined lines in windows, shuffled and without context.
     Windows { window: usize },
-    /// The joined lines in contiguous lanes: within an epoch, segment `i` continues segment `i` of the batch before.
+    /// The joined lines in contiguous lanes: within an epoch, lane `i` continues lane `i` of the batch before.
     /// The lanes that are missing from an epoch's last batch are the last ones.
     Lanes { window: usize },
 }
@@ -108,6 +108,7 @@ impl<'a> Batches<'a> {
     /// the following epoch.
     pub fn fill(&self, cursor: Cursor, batch: &mut Batch) -> Result<Cursor> {
         batch.clear();
+        self.split.check_unchanged()?;
         match self.order {
             Order::Sentences { context } => self.pack_lines(cursor, |line_start, targets| {
                 let context = (targets.start - line_start).min(context as u64);
@@ -119,7 +120,7 @@ impl<'a> Batches<'a> {
                 let shuffle = self.shuffle(grid.windows, cursor.epoch);
                 let first = cursor.index * grid.per_batch;
                 for index in (first..grid.windows).take(grid.per_batch as usize) {
-                    self.split.push_segment(grid.window(shuffle.at(index)), 0, batch)?;
+                    self.push_window(grid.window(shuffle.at(index)), batch)?;
                 }
                 Ok(next)
             }
@@ -132,11 +133,25 @@ impl<'a> Batches<'a> {
                 let lanes = if cursor.index < shortest { grid.per_batch } else { longer_lanes };
                 for lane in 0..lanes {
                     let lane_start = lane * shortest + lane.min(longer_lanes);
-                    self.split.push_segment(grid.window(lane_start + cursor.index), 0, batch)?;
+                    let lane = self.push_window(grid.window(lane_start + cursor.index), batch)?;
+                    batch.lanes.push(lane);
                 }
                 Ok(next)
             }
         }
+    }
+
+    /// Adds a segment for each document in `window`.
+    fn push_window(&self, window: Range<u64>, batch: &mut Batch) -> Result<Lane> {
+        let first = batch.segments.len();
+        let starts = self.split.document_starts(window.clone())?;
+        let starts_afresh = starts.first() == Some(&window.start);
+        let mut start = window.start;
+        for end in starts.into_iter().skip(starts_afresh.into()).chain([window.end]) {
+            self.split.push_segment(start..end, 0, batch)?;
+            start = end;
+        }
+        Ok(Lane { segments: first..batch.segments.len(), starts_afresh })
     }
 
     /// The number of batches in `epoch`. For sentences it varies a little between epochs, and past 131,072 lines it
@@ -149,6 +164,7 @@ impl<'a> Batches<'a> {
     }
 
     fn count_by_packing(&self, epoch: u64) -> Result<u64> {
+        self.split.check_unchanged()?;
         let mut cursor = Cursor::start_of(epoch);
         let mut batches = 0u64;
         let mut tokens = 0u64;

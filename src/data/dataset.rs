@@ -98,6 +98,7 @@ pub struct Dataset {
     /// It always has the training split.
     pub(super) splits: BTreeMap<SplitName, Split>,
     pub(super) best_perplexity: Option<f64>,
+    pub(super) warnings: Vec<String>,
 }
 
 impl Dataset {
@@ -128,7 +129,7 @@ impl Dataset {
             }
             splits.insert(name, split);
         }
-        Ok(Dataset { vocabulary, splits, best_perplexity: None })
+        Ok(Dataset { vocabulary, splits, best_perplexity: None, warnings: Vec::new() })
     }
 
     /// The vocabulary of every split.
@@ -149,6 +150,11 @@ impl Dataset {
     /// The splits that there are, in the order training, validation, test.
     pub fn splits(&self) -> impl Iterator<Item = (SplitName, &Split)> {
         self.splits.iter().map(|(&name, split)| (name, split))
+    }
+
+    /// What was left out when its text was read: files that are in no split, missing shards and bad records.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// For the built-in corpus, the validation perplexity of the grammar that generated it.
@@ -174,9 +180,24 @@ impl Dataset {
         Ok(has_all && 8 * found.iter().sum::<u64>() <= 9 * counted.iter().sum::<u64>())
     }
 
+    /// Whether most of the first lines to train on have tokens for spacing at their ends.
+    pub(crate) fn has_padded_lines(&self) -> Result<bool> {
+        let train = self.train();
+        let lines = if self.vocabulary.keeps_spacing_at_ends() { train.lines().min(200) } else { 0 };
+        let mut padded = 0;
+        for index in 0..lines {
+            let line = train.line(index)?;
+            let text = self.vocabulary.decode(train.ids(line.start.max(line.end.saturating_sub(100))..line.end - 1)?);
+            let start = self.vocabulary.decode(train.ids(line.start..(line.start + 2).min(line.end - 1))?);
+            padded += u64::from(text.ends_with(' ') || start.starts_with(' '));
+        }
+        Ok(10 * padded > 9 * lines)
+    }
+
     /// The start of the training text, to count arithmetic on.
     pub(crate) fn sample(&self) -> Result<Batch> {
         const SAMPLE_TOKENS: u64 = 1 << 20;
+        self.train().check_unchanged()?;
         let ids = self.train().ids(0..self.train().tokens().min(SAMPLE_TOKENS))?;
         let mut batch = Batch::new();
         batch.push(ids, ids)?;

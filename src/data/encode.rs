@@ -5,10 +5,12 @@
 
 use super::block::Block;
 use super::corpus::Corpus;
+use super::id_corpus;
+use super::progress::Report;
 use super::shard::writer::ShardWriter;
 use super::shard::{SourceText, Split};
 use crate::error::{Result, ensure};
-use crate::text::{LINE_END, Subwords, TextSize, Tokenizer, Unit, Vocabulary, WordTable, composed, learn_bpe};
+use crate::text::{Encoded, LINE_END, Subwords, TextSize, Tokenizer, Unit, Vocabulary, WordTable, composed, learn_bpe};
 use crate::threads;
 
 /// A little under what is usual, so that a block's list of ids seldom has to grow.
@@ -25,17 +27,56 @@ pub(super) struct Selection {
     /// The most entries, markers included.
     pub max_vocab: Option<usize>,
     pub min_count: u64,
+    pub trims_lines: bool,
 }
 
-/// Encodes `text` with a vocabulary that is given. `report` is told how many bytes have been read.
+/// What is known of the ids that have gone to a shard.
+pub(super) struct Appended {
+    shard: ShardWriter,
+    source: SourceText,
+    oov: u64,
+    pub counts: Vec<u64>,
+}
+
+impl Appended {
+    pub fn is_empty(&self) -> bool {
+        self.source.size.words == 0
+    }
+
+    pub fn finish(self, vocabulary: &Vocabulary, new_ids: Option<&[u32]>) -> Result<Split> {
+        self.shard.finish(vocabulary, new_ids, self.oov, self.source)
+    }
+}
+
+/// Encodes `text` with a vocabulary that is given.
 pub(super) fn encode(
     text: &mut Corpus,
     vocabulary: &Vocabulary,
-    mut shard: ShardWriter,
-    report: &mut dyn FnMut(u64),
-) -> Result<Split> {
-    let (source, oov) = encode_blocks(text, vocabulary, report, |ids| shard.append(ids))?;
-    shard.finish(vocabulary, None, oov, source)
+    shard: ShardWriter,
+    report: Report,
+) -> Result<Appended> {
+    let mut all = Appended { shard, source: SourceText::default(), oov: 0, counts: vec![0; vocabulary.len()] };
+    let mut append = |encoded: &mut Encoded, document_lines: &[usize]| {
+        all.source.size += encoded.size;
+        all.source.spelling_logprob += encoded.spelling_logprob();
+        all.oov += encoded.unknown.len() as u64;
+        encoded.ids.iter().for_each(|&id| all.counts[id as usize] += 1);
+        all.shard.append(&mut encoded.ids, document_lines)
+    };
+    if id_corpus::suit(&text.paths, vocabulary)? {
+        text.finished_bytes = id_corpus::read(&text.paths, text.part, vocabulary, report, append)?;
+        return Ok(all);
+    }
+    let tokenize = |_: &(), block: &Block| {
+        let mut encoded = Encoded { ids: Vec::with_capacity(block.text.len() / BYTES_PER_TOKEN), ..Encoded::default() };
+        vocabulary.encode_into(&block.text, block.starts_line, &mut encoded);
+        encoded
+    };
+    for_each_block(text, &mut (), report, tokenize, |_, block, mut encoded| {
+        append(&mut encoded, &block.document_lines)
+    })?;
+    all.source.opening = text.opening;
+    Ok(all)
 }
 
 /// Encodes `text` with the vocabulary that `selection` takes from it, or with the pieces of `subwords`.
@@ -43,8 +84,8 @@ pub(super) fn count_and_encode(
     text: &mut Corpus,
     selection: Selection,
     subwords: Option<Subwords>,
-    mut shard: ShardWriter,
-    report: &mut dyn FnMut(u64),
+    shard: ShardWriter,
+    report: Report,
 ) -> Result<(Vocabulary, Split)> {
     let mut tokenizer = selection.tokenizer;
     let subwords = match subwords {
@@ -53,58 +94,31 @@ pub(super) fn count_and_encode(
             subwords
         }
         None if tokenizer.unit == Unit::Bpe => {
-            let (sample, text_bytes) = text.sample()?;
-            let sample = threads::map(sample, |block| tokenizer.set_case(&block).into_owned());
-            learn_bpe(&sample, text_bytes, selection.max_vocab, selection.min_count)?
+            let (sample, text_bytes) = text.sample(report)?;
+            let sample = threads::map(sample, |block| {
+                let block = if selection.trims_lines {
+                    block.lines().flat_map(|line| [line.trim(), "\n"]).collect()
+                } else {
+                    block
+                };
+                tokenizer.set_case(&block).into_owned()
+            });
+            learn_bpe(&sample, text_bytes, selection.max_vocab, selection.min_count, &mut || report(0))?
         }
         None => return count_words_and_encode(text, selection, shard, report),
     };
-    let unranked = Vocabulary::of_subwords(subwords, tokenizer);
-    let mut counts = vec![0; unranked.len()];
-    let (source, oov) = encode_blocks(text, &unranked, report, |ids| {
-        for &id in ids {
-            counts[id as usize] += 1;
-        }
-        shard.append(ids)
-    })?;
-    let (vocabulary, new_ids) = unranked.ranked(&counts)?;
-    let split = shard.finish(&vocabulary, Some(&new_ids), oov, source)?;
+    let unranked = Vocabulary::of_subwords(subwords, tokenizer).trimming_lines(selection.trims_lines);
+    let appended = encode(text, &unranked, shard, report)?;
+    let (vocabulary, new_ids) = unranked.ranked(&appended.counts)?;
+    let split = appended.finish(&vocabulary, Some(&new_ids))?;
     Ok((vocabulary, split))
-}
-
-/// Hands the ids of `text` to `append`, in order. Returns what they do not show, and how many tokens were unknown.
-fn encode_blocks(
-    text: &mut Corpus,
-    vocabulary: &Vocabulary,
-    report: &mut dyn FnMut(u64),
-    mut append: impl FnMut(&[u32]) -> Result<()>,
-) -> Result<(SourceText, u64)> {
-    let tokenize = |_: &(), block: &Block| {
-        let mut ids = Vec::with_capacity(block.text.len() / BYTES_PER_TOKEN);
-        let mut source = SourceText { size: TextSize::of(&block.text), ..SourceText::default() };
-        let mut oov = 0;
-        vocabulary.encode_text(&block.text, block.starts_line, &mut ids, |_, word| {
-            source.spelling_logprob += f64::from(vocabulary.spelling_logprob(word));
-            oov += 1;
-        });
-        (ids, source, oov)
-    };
-    let mut total = SourceText::default();
-    let mut total_oov = 0;
-    for_each_block(text, &mut (), report, tokenize, |_, (ids, source, oov)| {
-        total.size += source.size;
-        total.spelling_logprob += source.spelling_logprob;
-        total_oov += oov;
-        append(&ids)
-    })?;
-    Ok((SourceText { opening: text.opening, ..total }, total_oov))
 }
 
 fn count_words_and_encode(
     text: &mut Corpus,
     selection: Selection,
     mut shard: ShardWriter,
-    report: &mut dyn FnMut(u64),
+    report: Report,
 ) -> Result<(Vocabulary, Split)> {
     let tokenizer = selection.tokenizer;
     // Threads only read the table of words seen. After the first rounds few words are new, so little is left serial.
@@ -124,12 +138,12 @@ fn count_words_and_encode(
                 });
             });
         });
-        (ids, new_words, TextSize::of(&block.text))
+        (ids, new_words, TextSize::with_free_spacing(&block.text))
     };
     let mut seen = Vocabulary::marker_table(0);
     let mut counts = Vec::new();
     let mut size = TextSize::default();
-    for_each_block(text, &mut seen, report, tokenize, |seen, (mut ids, new_words, block_size)| {
+    for_each_block(text, &mut seen, report, tokenize, |seen, block, (mut ids, new_words, block_size)| {
         let shared_ids = seen.intern_all(new_words.words());
         ensure!(seen.len() <= MAX_DISTINCT_WORDS, "the text has more than {MAX_DISTINCT_WORDS} distinct words");
         counts.resize(seen.len(), 0);
@@ -140,7 +154,7 @@ fn count_words_and_encode(
             counts[*id as usize] += 1;
         }
         size += block_size;
-        shard.append(&ids)
+        shard.append(&mut ids, &block.document_lines)
     })?;
 
     let (vocabulary, new_ids) =
@@ -150,6 +164,10 @@ fn count_words_and_encode(
     let spell = |id: usize| counts[id] as f64 * f64::from(vocabulary.spelling_logprob(seen.word(id as u32)));
     let spellings = threads::map((0..seen.len()).filter(is_left_out), spell);
     let spelling_logprob = spellings.iter().fold(0.0, |sum, logprob| sum + logprob);
+    for (word, &count) in seen.words().zip(&counts).skip(unk + 1) {
+        let joint = vocabulary.joint_of_word(word);
+        size -= TextSize { bytes: count * joint.bytes, words: count * joint.words };
+    }
     let source = SourceText { size, spelling_logprob, opening: text.opening };
     // A literal `<unk>` in the text is not out of vocabulary.
     let oov = vocabulary.counts()[unk] - counts[unk];
@@ -161,17 +179,17 @@ fn count_words_and_encode(
 fn for_each_block<Shared: Sync, Tokens: Send>(
     text: &mut Corpus,
     shared: &mut Shared,
-    report: &mut dyn FnMut(u64),
+    report: Report,
     tokenize: impl Fn(&Shared, &Block) -> Tokens + Sync,
-    mut merge: impl FnMut(&mut Shared, Tokens) -> Result<()>,
+    mut merge: impl FnMut(&mut Shared, &Block, Tokens) -> Result<()>,
 ) -> Result<()> {
     let mut round = text.next_round()?;
     while !round.is_empty() {
         let (next, tokenized) = threads::map_beside(&round, |block| tokenize(shared, block), || text.next_round());
-        for tokens in tokenized {
-            merge(shared, tokens)?;
+        for (block, tokens) in round.iter().zip(tokenized) {
+            merge(shared, block, tokens)?;
         }
-        report(text.bytes_read());
+        report(text.bytes_read())?;
         round = next?;
     }
     Ok(())

@@ -23,7 +23,9 @@ use crate::text::{TextSize, Vocabulary};
 const _: () = assert!(cfg!(target_endian = "little"), "shards are little-endian, and are read in place");
 
 const MAGIC: [u8; 8] = *b"GCNNSHRD";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// From version 2 on, this bit of a line's end says that the line starts a document.
+const STARTS_DOCUMENT: u64 = 1 << 63;
 const HEADER_BYTES: usize = size_of::<Header>();
 /// What one checksum covers.
 const BLOCK_BYTES: usize = 16 << 10;
@@ -95,13 +97,13 @@ pub(crate) struct SourceText {
     pub size: TextSize,
     /// The natural-log probability of the spellings of all of its unknown words.
     pub spelling_logprob: f64,
-    /// A hash of its first words. With the size, it recognises a text under any tokenizer. Older folders lack it.
+    /// A hash of its first words. With their number, it recognises a text under any tokenizer. Older folders lack it.
     pub opening: Option<u64>,
 }
 
 impl SourceText {
     pub fn is_same_text(self, other: SourceText) -> bool {
-        self.size == other.size && self.opening.zip(other.opening).is_none_or(|(own, other)| own == other)
+        self.size.words == other.size.words && self.opening.zip(other.opening).is_none_or(|(own, other)| own == other)
     }
 
     /// The natural-log probability of the text, if its `tokens` have this mean `loss`.
@@ -118,6 +120,7 @@ impl SourceText {
 #[derive(Debug)]
 pub struct Split {
     path: PathBuf,
+    file: File,
     map: Mmap,
     header: Header,
     ids: Section,
@@ -162,12 +165,13 @@ impl Split {
 
     /// Errors call the file `path`.
     fn map(file: &File, path: &Path, vocabulary: &Vocabulary) -> Result<Split> {
-        // SAFETY: gcnn never writes to a finished shard, and nobody else may while it is mapped.
+        // SAFETY: gcnn never writes to a finished shard, and readers call `check_unchanged` in case anyone else has.
         let map = unsafe { Mmap::map(file) }.map_err(Error::io(path))?;
         let (header, layout) = read_header(&map, path)?;
         let ids = Section::new(layout.ids, layout.checksums.start as usize);
         let line_ends = Section::new(layout.line_ends, ids.checksums + 8 * ids.verified.len());
-        let split = Split { path: path.to_owned(), map, header, ids, line_ends, source: None };
+        let file = file.try_clone().map_err(Error::io(path))?;
+        let split = Split { path: path.to_owned(), file, map, header, ids, line_ends, source: None };
         split.check_vocabulary(vocabulary)?;
         Ok(split)
     }
@@ -186,6 +190,16 @@ impl Split {
         Ok(())
     }
 
+    /// Refuses a shard that was cut short or written over since it was opened. Reading the part that is gone would
+    /// kill the process, so a reader asks this each time that it has been away.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        let bytes = self.file.metadata().map_err(Error::io(&self.path))?.len();
+        if bytes != self.map.len() as u64 || self.map[..HEADER_BYTES] != *bytes_of(&self.header) {
+            return Err(Error::file(&self.path, "was cut short or written over while it was in use"));
+        }
+        Ok(())
+    }
+
     /// Identifies the split's whole content and its vocabulary.
     pub(crate) fn fingerprint(&self) -> u64 {
         self.header.checksum
@@ -199,12 +213,41 @@ impl Split {
 
     /// The positions of line `index`, with its `</s>`. `index` is below `lines()`.
     pub(crate) fn line(&self, index: u64) -> Result<Range<u64>> {
-        let ends: &[u64] = self.read(&self.line_ends, index.saturating_sub(1)..index + 1, self.tokens() + 1)?;
-        let line = if index == 0 { 0..ends[0] } else { ends[0]..ends[1] };
+        let end = |index| self.line_end(index).map(|end| end & !STARTS_DOCUMENT);
+        let line = if index == 0 { 0 } else { end(index - 1)? }..end(index)?;
         if line.is_empty() || (index + 1 == self.lines() && line.end != self.tokens()) {
             return Err(damaged(&self.path, format!("the end of line {} is out of order", index + 1)));
         }
         Ok(line)
+    }
+
+    fn line_end(&self, index: u64) -> Result<u64> {
+        Ok(self.read(&self.line_ends, index..index + 1, self.tokens() + 1)?[0])
+    }
+
+    /// Whether line `index` is the first of a record, and not the split's first.
+    pub(crate) fn starts_document(&self, index: u64) -> Result<bool> {
+        Ok(self.line_end(index)? & STARTS_DOCUMENT != 0)
+    }
+
+    /// The `positions` at which a line [starts a document](Split::starts_document).
+    pub(crate) fn document_starts(&self, positions: Range<u64>) -> Result<Vec<u64>> {
+        let mut starts = Vec::new();
+        let mut lines = 0..if self.header.version == 1 { 0 } else { self.lines() };
+        let end = lines.end;
+        while !lines.is_empty() {
+            let middle = lines.start.midpoint(lines.end);
+            lines =
+                if self.line(middle)?.start < positions.start { middle + 1..lines.end } else { lines.start..middle };
+        }
+        for index in lines.start..end {
+            let start = self.line(index)?.start;
+            if start >= positions.end {
+                break;
+            }
+            starts.extend(self.starts_document(index)?.then_some(start));
+        }
+        Ok(starts)
     }
 
     /// Adds to `batch` a segment that predicts the tokens at `targets`, after `context` rows that are only read.
@@ -232,7 +275,7 @@ impl Split {
     }
 
     /// Some of a section's values, from blocks that match their checksums and hold only values below `bound`.
-    fn read<T: Pod + Ord + Into<u64>>(&self, section: &Section, range: Range<u64>, bound: u64) -> Result<&[T]> {
+    fn read<T: Pod + Into<u64>>(&self, section: &Section, range: Range<u64>, bound: u64) -> Result<&[T]> {
         let values: &[T] = cast_slice(&self.map[section.bytes.clone()]);
         let range = range.start as usize..range.end as usize;
         let per_block = BLOCK_BYTES / size_of::<T>();
@@ -247,7 +290,7 @@ impl Split {
             if xxh3_64(cast_slice(block)).to_le_bytes() != *stored {
                 return Err(damaged(&self.path, format!("the block at byte {at} does not match its checksum")));
             }
-            if block.iter().copied().max().is_some_and(|largest| largest.into() >= bound) {
+            if block.iter().fold(false, |any, &value| any | (value.into() & !STARTS_DOCUMENT >= bound)) {
                 return Err(damaged(&self.path, format!("the block at byte {at} holds a value out of range")));
             }
             section.verified[index].store(true, Relaxed);

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 #[cfg(feature = "cli")]
 use crate::settings::flags::count;
 use crate::stored::{lossy_optional_path, lossy_path};
-use crate::text::{TextFormat, Tokenizer, Unit, Vocabulary};
+use crate::text::{NANOGPT_ALPHABET, TextFormat, Tokenizer, Unit, Vocabulary};
 
 /// Changes to the [`PrepareOptions`] that suit some files. The default changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,10 +76,12 @@ impl TextOptions {
                 let reason = "it keeps a vocabulary as it is, which cannot then be limited by size or by count";
                 return Err(Error::inapplicable("preparing", "vocab", reason));
             }
+            options.recounts = true;
             return Ok(options.with_vocabulary(Arc::new(self.open_vocabulary(from)?)));
         }
         if self.chooses_vocabulary() {
             options.vocabulary = None;
+            options.tokenizer_file.take_if(|file| file.ends_with(NANOGPT_ALPHABET));
         }
         match &self.tokenizer {
             Some(TokenizerChoice::Unit(unit)) => options.tokenizer.unit = *unit,

@@ -9,10 +9,10 @@ use serde::Serialize;
 use super::Scoring;
 use super::evaluation_text::{Source, TextToEvaluate};
 use super::packer::Packer;
-use crate::data::{Mode, SourceText, Split, TextFormat, Vocabulary};
+use crate::data::{Mode, SourceText, Split, TextFormat};
 use crate::error::Result;
 use crate::model::Model;
-use crate::text::{Piece, TextReader, TextSize};
+use crate::text::{Encoded, Piece, TextReader};
 
 /// A longer line of a split is evaluated in parts, which bounds the log-probabilities that wait to be summed.
 const PART_TOKENS: usize = 1 << 16;
@@ -36,6 +36,13 @@ pub struct Evaluation {
     pub bits_per_byte: Option<f64>,
     /// The same cost as a perplexity, for each line's end and each word between whitespace.
     pub word_perplexity: Option<f64>,
+    /// The number of a file's records that had no text, and are left out.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub bad_records: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Evaluation {
@@ -64,18 +71,8 @@ impl Model {
     /// # Ok::<(), gcnn::Error>(())
     /// ```
     pub fn evaluate_text(&self, path: impl AsRef<Path>, scoring: &Scoring) -> Result<Evaluation> {
-        self.evaluate_text_as(path, &TextFormat::Detect, scoring)
-    }
-
-    /// As [`Model::evaluate_text`], for a file whose lines have this `format`.
-    pub fn evaluate_text_as(
-        &self,
-        path: impl AsRef<Path>,
-        format: &TextFormat,
-        scoring: &Scoring,
-    ) -> Result<Evaluation> {
-        let reader = TextReader::open(path.as_ref(), format, self.vocabulary().tokenizer_file())?;
-        Ok(self.evaluate_reader(reader, scoring, &mut |_| ControlFlow::Continue(()))?.expect("nothing stops it"))
+        let text = TextToEvaluate::open(path, None, &TextFormat::Detect, self.vocabulary())?;
+        Ok(self.evaluate_with_progress(text, scoring, |_| ControlFlow::Continue(()))?.expect("nothing stops it"))
     }
 
     /// Evaluates a file or a split of a folder, as `gcnn eval` does. `progress` is given the result so far after each
@@ -114,21 +111,31 @@ impl Model {
         progress: &mut dyn FnMut(Evaluation) -> ControlFlow<()>,
     ) -> Result<Option<Evaluation>> {
         split.check_vocabulary(self.vocabulary())?;
+        split.check_unchanged()?;
         let mut tally = Tally::new(self, scoring)?;
         if scoring.mode.or(self.mode()) == Mode::Stream && lines.start > 0 {
             let start = split.line(lines.start)?.start;
             let first = self.network().context().map_or(0, |context| start.saturating_sub(context as u64));
+            let first = split.document_starts(first..start)?.pop().unwrap_or(first);
             tally.packer.push(split.ids(first..start)?, 0..0)?;
         }
+        let part_tokens = scoring.batch_tokens.min(PART_TOKENS);
+        let mut part = Vec::new();
         for index in lines {
-            let line = split.ids(split.line(index)?)?;
-            let part_tokens = scoring.batch_tokens.min(PART_TOKENS);
-            let parts = line.len().div_ceil(part_tokens);
-            for (part, number) in line.chunks(part_tokens).zip(1..) {
-                let so_far = tally.add(part, number == parts)?;
-                if so_far.is_some_and(|so_far| progress(so_far).is_break()) {
+            if split.starts_document(index)? {
+                tally.packer.start_document();
+            }
+            let line = split.line(index)?;
+            for start in line.clone().step_by(part_tokens) {
+                let end = line.end.min(start + part_tokens as u64);
+                // Scoring takes time, in which the file may change, so it works on a copy.
+                part.clear();
+                part.extend(split.ids(start..end)?);
+                let Some(so_far) = tally.add(&part, end == line.end)? else { continue };
+                if progress(so_far).is_break() {
                     return Ok(None);
                 }
+                split.check_unchanged()?;
             }
         }
         tally.finish().map(Some)
@@ -144,18 +151,18 @@ impl Model {
         let vocabulary = self.vocabulary();
         let mut source = SourceText::default();
         let mut oov = 0;
-        let mut ids = Vec::new();
+        let mut encoded = Encoded::default();
         let is_stopped = Cell::new(false);
         let mut add = |piece: Piece| {
-            let piece = piece.without_markers();
-            source.size += TextSize::of_piece(piece);
-            ids.clear();
-            vocabulary.encode_text(piece.text, piece.starts_line, &mut ids, |_, word| {
-                source.spelling_logprob += f64::from(vocabulary.spelling_logprob(word));
-                oov += 1;
-            });
-            ids.extend(piece.ends_line.then_some(Vocabulary::EOS));
-            if tally.add(&ids, piece.ends_line)?.is_some_and(|so_far| progress(so_far).is_break()) {
+            encoded.clear();
+            vocabulary.encode_piece(piece, &mut encoded);
+            source.size += encoded.size;
+            source.spelling_logprob += encoded.spelling_logprob();
+            oov += encoded.unknown.len() as u64;
+            if piece.starts_document {
+                tally.packer.start_document();
+            }
+            if tally.add(&encoded.ids, piece.ends_line)?.is_some_and(|so_far| progress(so_far).is_break()) {
                 is_stopped.set(true);
             }
             Ok(())
@@ -167,9 +174,9 @@ impl Model {
         }
         let evaluation = tally.finish()?;
         if source.size.words == evaluation.lines {
-            return Err(reader.lines.empty_error());
+            return Err(reader.empty_error());
         }
-        Ok(Some(Evaluation { oov, ..evaluation }.of_text(Some(source))))
+        Ok(Some(Evaluation { oov, bad_records: reader.skipped.count, ..evaluation }.of_text(Some(source))))
     }
 }
 
@@ -214,6 +221,7 @@ impl<'a> Tally<'a> {
             perplexity: loss.exp(),
             bits_per_byte: None,
             word_perplexity: None,
+            bad_records: 0,
         }
     }
 }

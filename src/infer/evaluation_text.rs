@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::data::{Dataset, PrepareOptions, SplitName, TextFormat, Vocabulary, split_files};
+use crate::data::{Dataset, Folder, PrepareOptions, SplitName, TextFormat, Vocabulary};
 use crate::error::{Error, Result};
-use crate::text::TextReader;
+use crate::text::{TextReader, holds_ids};
 
 /// A text that is ready for [`Model::evaluate_with_progress`](crate::Model::evaluate_with_progress).
 pub struct TextToEvaluate {
     pub(super) source: Source,
     split: Option<SplitName>,
     lines: Option<u64>,
+    warnings: Vec<String>,
 }
 
 pub(super) enum Source {
@@ -40,16 +41,35 @@ impl TextToEvaluate {
             }
             TextToEvaluate::of_dataset(path, Dataset::open(path)?, split, vocabulary)
         } else if path.is_dir() {
-            let (name, file) = choose_split(path, split, |name| only_file(path, name))?;
-            Ok(TextToEvaluate { split: Some(name), ..TextToEvaluate::of_file(&file, format, vocabulary)? })
+            let Folder { splits, has_splits, warnings } = Folder::open(path)?;
+            let asked = split.or((!has_splits).then_some(SplitName::Train));
+            if !has_splits && asked != Some(SplitName::Train) {
+                return TextToEvaluate::held_out_of(path, split, format, vocabulary);
+            }
+            let (name, files) = choose_split(path, asked, |name| splits.get(&name))?;
+            let mut text = TextToEvaluate::of_files(files, format, vocabulary)?;
+            text.warnings.extend(warnings);
+            Ok(TextToEvaluate { split: has_splits.then_some(name), ..text })
         } else if split.is_some() {
-            // One file has the splits that training makes of it.
-            let files = PrepareOptions { format: format.clone(), ..PrepareOptions::for_path(path)? };
-            let dataset = Dataset::temporary(&files.with_vocabulary(Arc::new(vocabulary.clone())), |_| {})?;
-            TextToEvaluate::of_dataset(path, dataset, split, vocabulary)
+            TextToEvaluate::held_out_of(path, split, format, vocabulary)
         } else {
-            TextToEvaluate::of_file(path, format, vocabulary)
+            TextToEvaluate::of_files(&[path.to_owned()], format, vocabulary)
         }
+    }
+
+    /// Prose has the splits that training makes of it.
+    fn held_out_of(
+        path: &Path,
+        split: Option<SplitName>,
+        format: &TextFormat,
+        vocabulary: &Vocabulary,
+    ) -> Result<TextToEvaluate> {
+        TextToEvaluate::of_dataset(
+            path,
+            encode(PrepareOptions::for_path(path)?, format, vocabulary)?,
+            split,
+            vocabulary,
+        )
     }
 
     fn of_dataset(
@@ -58,17 +78,29 @@ impl TextToEvaluate {
         split: Option<SplitName>,
         vocabulary: &Vocabulary,
     ) -> Result<TextToEvaluate> {
-        let (name, found) = choose_split(path, split, |name| Ok(dataset.split(name)))?;
+        let (name, found) = choose_split(path, split, |name| dataset.split(name))?;
         found.check_vocabulary(vocabulary)?;
         let lines = Some(found.lines());
-        Ok(TextToEvaluate { source: Source::Prepared(dataset, name), split: Some(name), lines })
+        let warnings = dataset.warnings().to_vec();
+        Ok(TextToEvaluate { source: Source::Prepared(dataset, name), split: Some(name), lines, warnings })
     }
 
-    fn of_file(path: &Path, format: &TextFormat, vocabulary: &Vocabulary) -> Result<TextToEvaluate> {
-        let open = || TextReader::open(path, format, vocabulary.tokenizer_file());
+    fn of_files(files: &[PathBuf], format: &TextFormat, vocabulary: &Vocabulary) -> Result<TextToEvaluate> {
+        let path = &files[0];
+        if files.len() > 1 || holds_ids(path) {
+            let dataset = encode(PrepareOptions::new(files), format, vocabulary)?;
+            let text = TextToEvaluate::of_dataset(path, dataset, Some(SplitName::Train), vocabulary)?;
+            return Ok(TextToEvaluate { split: None, ..text });
+        }
         // Counting a file's lines costs little beside scoring them, and finds a bad one before the long work.
-        let lines = path.is_file().then(|| open()?.check(true)).transpose()?;
-        Ok(TextToEvaluate { source: Source::Text(Box::new(open()?)), split: None, lines })
+        let lines = path.is_file().then(|| TextReader::open(path, format)?.check(true)).transpose()?;
+        let source = Source::Text(Box::new(TextReader::open(path, format)?));
+        Ok(TextToEvaluate { source, split: None, lines, warnings: Vec::new() })
+    }
+
+    /// What is left out of a folder, as [`Dataset::warnings`] has it.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The split that was taken, if the path is a folder.
@@ -86,16 +118,16 @@ impl TextToEvaluate {
 fn choose_split<T>(
     folder: &Path,
     asked: Option<SplitName>,
-    find: impl Fn(SplitName) -> Result<Option<T>>,
+    find: impl Fn(SplitName) -> Option<T>,
 ) -> Result<(SplitName, T)> {
     for name in asked.map_or(vec![SplitName::Valid, SplitName::Test], |name| vec![name]) {
-        if let Some(split) = find(name)? {
+        if let Some(split) = find(name) {
             return Ok((name, split));
         }
     }
     Err(match asked {
         Some(name) => Error::file(folder, format!("has no {name} split")),
-        None if find(SplitName::Train)?.is_some() => Error::Setting {
+        None if find(SplitName::Train).is_some() => Error::Setting {
             operation: "evaluating",
             name: "split",
             expected: format!("train, since {} has only a training split", folder.display()),
@@ -105,10 +137,7 @@ fn choose_split<T>(
     })
 }
 
-fn only_file(folder: &Path, split: SplitName) -> Result<Option<PathBuf>> {
-    let mut files = split_files(folder, split)?;
-    if files.len() > 1 {
-        return Err(Error::file(folder, format!("has its {split} split in {} files; name one", files.len())));
-    }
-    Ok(files.pop())
+fn encode(mut files: PrepareOptions, format: &TextFormat, vocabulary: &Vocabulary) -> Result<Dataset> {
+    files.format = format.clone();
+    Dataset::temporary(&files.with_vocabulary(Arc::new(vocabulary.clone())), drop)
 }

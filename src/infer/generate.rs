@@ -1,31 +1,19 @@
-//! Continues a prompt by sampling one word at a time.
+//! Continues prompts, one token of each at a time.
 
-use std::slice;
+use foldhash::HashMap;
 
 use super::State;
-use super::next_word::{Candidate, likelier_first};
+use super::next_word::Candidate;
+use super::sampling::{Sampler, Sampling};
 use crate::data::{Mode, Vocabulary};
-use crate::error::{Error, Result, ensure_setting};
+use crate::error::{Result, ensure_setting};
 use crate::model::Model;
 use crate::random::Rng;
 
-/// How text is generated. Start from `Sampling::default()`, 50 tokens from the model's own distribution, and set fields.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Sampling {
-    /// How many tokens to generate, each `</s>` included.
-    pub tokens: usize,
-    /// What log-probabilities are divided by. 0 always takes the likeliest word.
-    pub temperature: f32,
-    /// Keeps only this many of the likeliest words.
-    pub top_k: Option<usize>,
-    /// Then keeps the fewest likeliest words that hold this share of what is left. Above 0 and at most 1.
-    pub top_p: f32,
-    /// The same seed gives the same text.
-    pub seed: u64,
-    /// Whether each line starts afresh; by default as the model was trained.
-    pub mode: Option<Mode>,
-}
+/// The most prompts that are continued at once.
+const BATCH: usize = 256;
+/// A prompt that ends inside a token has been cut into at most this many in that one's place.
+const MOST_REDRAWN: usize = 4;
 
 /// The continuation of a prompt.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,28 +21,10 @@ pub struct Sampling {
 pub struct Generated {
     /// The tokens as readable text, with `</s>` as a line break. Subwords bring their own space, if one is due.
     pub text: String,
-    /// The tokens.
+    /// The tokens. If the prompt ends inside a subword, the first is all of that. They include any that stopped the text.
     pub ids: Vec<u32>,
     /// The model's own natural-log probability of each token, before temperature and truncation.
     pub token_logprobs: Vec<f32>,
-}
-
-impl Default for Sampling {
-    fn default() -> Sampling {
-        Sampling { tokens: 50, temperature: 1.0, top_k: None, top_p: 1.0, seed: 1, mode: None }
-    }
-}
-
-impl Sampling {
-    /// Refuses what generating would, without a model.
-    pub fn check(&self) -> Result<()> {
-        let Sampling { temperature, top_k, top_p, .. } = *self;
-        let is_usable = temperature.is_finite() && temperature >= 0.0;
-        ensure_setting!(is_usable, "generating", "temperature" = temperature, "0 or more, and finite");
-        ensure_setting!(top_p > 0.0 && top_p <= 1.0, "generating", "top_p" = top_p, "above 0 and at most 1");
-        ensure_setting!(top_k != Some(0), "generating", "top_k" = 0, "at least 1");
-        Ok(())
-    }
 }
 
 impl Model {
@@ -70,132 +40,228 @@ impl Model {
     /// # Ok::<(), gcnn::Error>(())
     /// ```
     pub fn generate(&self, prompt: &str, sampling: &Sampling) -> Result<Generated> {
-        let (ids, token_logprobs): (Vec<u32>, _) = Generator::new(self, prompt, sampling)?.collect::<Result<_>>()?;
-        Ok(Generated { text: self.vocabulary().decode_after(prompt, &ids), ids, token_logprobs })
+        let mut generation = Generation::new(self, &[prompt], &[], sampling)?;
+        while generation.step()? {}
+        Ok(generation.finish().remove(0))
     }
 }
 
-/// Yields each generated token with the model's log-probability of it, as soon as it is drawn.
-pub struct Generator<'a> {
-    model: &'a Model,
-    /// Its `tokens` counts down.
-    sampling: Sampling,
-    barred: Vec<u32>,
+/// Continues many prompts in one batch. Each gets the text that it would get alone, up to rounding, except that a prompt
+/// that comes again gets the next seed.
+///
+/// ```
+#[doc = include_str!("example_model.rs.in")]
+/// let mut generation = gcnn::Generation::new(&model, &["the", "a"], &["\n"], &Default::default())?;
+/// while generation.step()? {}
+/// assert!(generation.finish().iter().all(|generated| !generated.text.contains('\n')));
+/// # Ok::<(), gcnn::Error>(())
+/// ```
+pub struct Generation<'a> {
+    sampler: Sampler<'a>,
+    stops: Vec<String>,
+    start: State,
+    /// Whether the model starts afresh after each `</s>`.
+    restarts: bool,
+    drafts: Vec<Draft>,
+    /// The drafts before this one have ended.
+    first_open: usize,
+}
+
+struct Draft {
+    /// Its text has only the lines that have ended, until the draft has.
+    generated: Generated,
     rng: Rng,
     state: State,
     /// What `state` has yet to read.
     unread: Vec<u32>,
-    /// In sentence mode, the state that follows each `</s>`.
-    restart: Option<State>,
+    /// The tokens of the line so far. Those of the first line come after the `prompt`'s.
+    line: Vec<u32>,
+    prompt: Option<Prompt>,
+    has_ended: bool,
+}
+
+struct Prompt {
+    /// Its tokens that stay, and the text of any others, which the first generated token starts with.
+    kept: Vec<u32>,
+    redrawn: String,
+    ends_with_space: bool,
+}
+
+impl<'a> Generation<'a> {
+    /// A text ends before the first of `stops` that it comes to.
+    pub fn new<T: AsRef<str>>(
+        model: &'a Model,
+        prompts: &[T],
+        stops: &[T],
+        sampling: &Sampling,
+    ) -> Result<Generation<'a>> {
+        sampling.check()?;
+        let stops: Vec<String> = stops.iter().map(|stop| stop.as_ref().to_owned()).collect();
+        ensure_setting!(!stops.contains(&String::new()), "generating", "stop" = "empty", "some text");
+        let start = model.start()?;
+        let mut repeats = HashMap::<&str, u64>::default();
+        let mut drafts = Vec::new();
+        for prompt in prompts.iter().map(T::as_ref) {
+            let earlier = repeats.entry(prompt).and_modify(|count| *count += 1).or_default();
+            let (kept, _) = model.vocabulary().encode_prompt(prompt);
+            drafts.push(Draft {
+                generated: Generated { text: String::new(), ids: Vec::new(), token_logprobs: Vec::new() },
+                rng: Rng::new(sampling.seed.wrapping_add(*earlier)),
+                state: start.clone(),
+                unread: kept.clone(),
+                line: Vec::new(),
+                prompt: Some(Prompt { kept, redrawn: String::new(), ends_with_space: prompt.ends_with(' ') }),
+                has_ended: sampling.tokens == 0,
+            });
+        }
+        Ok(Generation {
+            sampler: Sampler { model, sampling: *sampling, barred: model.vocabulary().never_sampled() },
+            stops,
+            restarts: sampling.mode.unwrap_or(Mode::Auto).or(model.mode()) == Mode::Sentence,
+            start,
+            drafts,
+            first_open: 0,
+        })
+    }
+
+    /// Draws a token for each text that goes on. Returns false if none did.
+    pub fn step(&mut self) -> Result<bool> {
+        let Generation { sampler, stops, start, restarts, drafts, first_open } = self;
+        *first_open += drafts[*first_open..].iter().take_while(|draft| draft.has_ended).count();
+        let mut waiting = Vec::new();
+        for draft in drafts[*first_open..].iter_mut().filter(|draft| !draft.has_ended).take(BATCH) {
+            if let Some(end) = draft.unread.iter().rposition(|&id| id == Vocabulary::EOS).filter(|_| *restarts) {
+                draft.state = start.clone();
+                draft.unread.drain(..=end);
+            }
+            match draft.finish_last_token(sampler)? {
+                Some(token) => draft.push(token, sampler, stops),
+                None => waiting.push(draft),
+            }
+        }
+        let model = sampler.model;
+        let states = model.read_all(waiting.iter().map(|draft| (&draft.state, &draft.unread[..])))?;
+        let carried = states.iter().map(|state| model.carried(state)).collect::<Result<Vec<_>>>()?;
+        let tokens =
+            sampler.sample(&carried, &mut waiting.iter_mut().map(|draft| &mut draft.rng).collect::<Vec<_>>())?;
+        for ((draft, state), token) in waiting.into_iter().zip(states).zip(tokens) {
+            draft.state = state;
+            draft.unread.clear();
+            draft.push(token, sampler, stops);
+            if draft.has_ended {
+                // Its own state would hold memory until all have ended.
+                draft.state = start.clone();
+            }
+        }
+        Ok(*first_open < drafts.len())
+    }
+
+    /// The lines of a prompt's text that have ended. A stop of several lines may yet take some of them back.
+    pub fn text_so_far(&self, prompt: usize) -> &str {
+        &self.drafts[prompt].generated.text
+    }
+
+    /// The results, in the order of the prompts.
+    pub fn finish(self) -> Vec<Generated> {
+        self.drafts.into_iter().map(|draft| draft.generated).collect()
+    }
+}
+
+impl Draft {
+    fn push(&mut self, (id, logprob): Candidate, sampler: &Sampler, stops: &[String]) {
+        self.generated.ids.push(id);
+        self.generated.token_logprobs.push(logprob);
+        self.unread.push(id);
+        self.line.push(id);
+        self.has_ended = self.generated.ids.len() == sampler.sampling.tokens;
+        if stops.is_empty() && id != Vocabulary::EOS && !self.has_ended {
+            return;
+        }
+        let line = self.line_text(sampler.model.vocabulary());
+        let text = &mut self.generated.text;
+        let line_start = text.len();
+        text.push_str(&line);
+        let place = |stop: &String| {
+            let from = text.floor_char_boundary(line_start.saturating_sub(stop.len()));
+            Some(from + text[from..].find(stop)?)
+        };
+        if let Some(stop) = stops.iter().filter_map(place).min() {
+            text.truncate(stop);
+            self.has_ended = true;
+        } else if id == Vocabulary::EOS {
+            self.line.clear();
+            self.prompt = None;
+        } else if !self.has_ended {
+            text.truncate(line_start);
+        }
+    }
+
+    fn line_text(&self, vocabulary: &Vocabulary) -> String {
+        let Some(Prompt { kept, redrawn, ends_with_space }) = &self.prompt else {
+            return vocabulary.decode(&self.line);
+        };
+        let text = vocabulary.decode_after(&kept[kept.len().saturating_sub(2 * MOST_REDRAWN)..], &self.line);
+        let text = text.strip_prefix(redrawn).unwrap_or(&text);
+        text.strip_prefix(' ')
+            .filter(|_| *ends_with_space && vocabulary.subwords().is_some())
+            .unwrap_or(text)
+            .to_owned()
+    }
+
+    /// A prompt may end inside a subword, and is then cut as the model has never seen it. So before the first token, this
+    /// draws between the prompt's own last tokens and each longer one that could stand in their place. Returns such a one.
+    fn finish_last_token(&mut self, sampler: &Sampler) -> Result<Option<Candidate>> {
+        let Some(prompt) = self.prompt.as_mut().filter(|prompt| self.line.is_empty() && !prompt.ends_with_space) else {
+            return Ok(None);
+        };
+        let (model, ids) = (sampler.model, &self.unread);
+        let longer = |kept: usize| {
+            let tokens = model.vocabulary().longer_than(&ids[..kept], &ids[kept..]).into_iter();
+            (kept, tokens.filter(|&token| sampler.allows(token)).collect::<Vec<_>>())
+        };
+        let places = (ids.len().saturating_sub(MOST_REDRAWN)..ids.len()).map(longer);
+        let places: Vec<_> = places.skip_while(|(_, tokens)| tokens.is_empty()).collect();
+        let Some(&(first, _)) = places.first() else { return Ok(None) };
+
+        let mut state = model.read(&self.state, &ids[..first])?;
+        let (mut choices, mut candidates) = (Vec::new(), Vec::new());
+        let mut of_kept = 0.0;
+        for (kept, tokens) in places {
+            let logprobs = model.score_next(tokens.iter().chain([&ids[kept]]).map(|&token| (&state, token)))?;
+            for (&token, &logprob) in tokens.iter().zip(&logprobs) {
+                candidates.push((choices.len() as u32, of_kept + logprob));
+                choices.push((kept, state.clone(), (token, logprob)));
+            }
+            of_kept += logprobs[tokens.len()];
+            state = model.read(&state, &ids[kept..=kept])?;
+        }
+        candidates.push((choices.len() as u32, of_kept));
+        let choice = choices.into_iter().nth(sampler.choose(candidates, &mut self.rng).0 as usize);
+        let redrawn = choice.as_ref().map_or(0, |(kept, ..)| ids.len() - kept);
+        let redrawn = prompt.kept.split_off(prompt.kept.len() - redrawn);
+        prompt.redrawn = model.vocabulary().decode_after(&prompt.kept, &redrawn);
+        self.unread.clear();
+        self.state = choice.as_ref().map_or(state, |(_, state, _)| state.clone());
+        Ok(choice.map(|(_, _, token)| token))
+    }
+}
+
+/// Yields each generated token of one prompt with the model's log-probability of it, as soon as it is drawn.
+pub struct Generator<'a>(Generation<'a>);
+
+impl<'a> Generator<'a> {
+    /// Starts on the tokens that [`Model::generate`] would return.
+    pub fn new(model: &'a Model, prompt: &str, sampling: &Sampling) -> Result<Generator<'a>> {
+        Generation::new(model, &[prompt], &[], sampling).map(Generator)
+    }
 }
 
 impl Iterator for Generator<'_> {
     type Item = Result<(u32, f32)>;
 
     fn next(&mut self) -> Option<Result<Candidate>> {
-        self.sampling.tokens = self.sampling.tokens.checked_sub(1)?;
-        let drawn = self.catch_up().and_then(|()| self.sample());
-        if let Ok((word, _)) = drawn {
-            self.unread.push(word);
-        }
-        Some(drawn)
+        let goes_on = self.0.step();
+        let Generated { ids, token_logprobs, .. } = &self.0.drafts[0].generated;
+        goes_on.map(|goes_on| ids.last().copied().zip(token_logprobs.last().copied()).filter(|_| goes_on)).transpose()
     }
-}
-
-impl<'a> Generator<'a> {
-    /// Starts on the tokens that [`Model::generate`] would return.
-    pub fn new(model: &'a Model, prompt: &str, sampling: &Sampling) -> Result<Generator<'a>> {
-        sampling.check()?;
-        let (unread, _) = model.vocabulary().encode_prompt(prompt);
-        let state = model.start()?;
-        let restart = (sampling.mode.unwrap_or(Mode::Auto).or(model.mode()) == Mode::Sentence).then(|| state.clone());
-        let barred = model.vocabulary().never_sampled();
-        let rng = Rng::new(sampling.seed);
-        Ok(Generator { model, sampling: *sampling, barred, rng, state, unread, restart })
-    }
-
-    fn catch_up(&mut self) -> Result<()> {
-        self.state = match (&self.restart, self.unread.iter().rposition(|&word| word == Vocabulary::EOS)) {
-            (Some(start), Some(end)) => self.model.read(start, &self.unread[end + 1..])?,
-            _ => self.model.read(&self.state, &self.unread)?,
-        };
-        self.unread.clear();
-        Ok(())
-    }
-
-    fn sample(&mut self) -> Result<Candidate> {
-        let Sampling { temperature, top_k, top_p, .. } = self.sampling;
-        let top_k = if temperature == 0.0 { Some(1) } else { top_k };
-        if (temperature, top_k, top_p) == (1.0, None, 1.0) {
-            let drawn = self.sample_by_cluster()?;
-            // A second draw, from the allowed words alone, leaves each of them its share.
-            if self.is_allowed(drawn.0) {
-                return Ok(drawn);
-            }
-        }
-        let mut candidates = match top_k {
-            Some(k) => self.model.top_k_without([&self.state], k, &self.barred)?.remove(0),
-            None => {
-                (0..).zip(self.model.distribution(&self.state)?).filter(|&(word, _)| self.is_allowed(word)).collect()
-            }
-        };
-        // Greedy sampling has one candidate, which any temperature picks.
-        let temperature = if temperature == 0.0 { 1.0 } else { f64::from(temperature) };
-        if top_p < 1.0 {
-            keep_nucleus(&mut candidates, temperature, f64::from(top_p));
-        }
-        draw(&candidates, temperature, &mut self.rng)
-    }
-
-    /// Draws from the model's own distribution: from the head, then from a tail only if its class was drawn.
-    fn sample_by_cluster(&mut self) -> Result<Candidate> {
-        let state = slice::from_ref(self.model.carried(&self.state)?);
-        let mut engine = self.model.lock();
-        let head_words = engine.network().softmax.head_words;
-        let head = (0..).zip(engine.cluster_logprobs(state, None)?);
-        let head: Vec<_> = head.filter(|&(entry, _)| entry as usize >= head_words || self.is_allowed(entry)).collect();
-        let (entry, logprob) = draw(&head, 1.0, &mut self.rng)?;
-        let Some(tail) = (entry as usize).checked_sub(head_words) else { return Ok((entry, logprob)) };
-        let first = engine.network().softmax.tails[tail].ids.start as u32;
-        let words: Vec<_> = (first..).zip(engine.cluster_logprobs(state, Some(tail))?).collect();
-        draw(&words, 1.0, &mut self.rng).map(|(word, within)| (word, logprob + within))
-    }
-
-    fn is_allowed(&self, word: u32) -> bool {
-        self.barred.binary_search(&word).is_err()
-    }
-}
-
-/// The function from a candidate to its unnormalised probability, which is 1 for the likeliest.
-fn weight_among(candidates: &[Candidate], temperature: f64) -> impl Fn(&Candidate) -> f64 + use<> {
-    let highest = candidates.iter().map(|&(_, logprob)| logprob).fold(f32::NEG_INFINITY, f32::max);
-    move |&(_, logprob)| (f64::from(logprob - highest) / temperature).exp()
-}
-
-fn keep_nucleus(candidates: &mut Vec<Candidate>, temperature: f64, top_p: f64) {
-    let weight = weight_among(candidates, temperature);
-    let total: f64 = candidates.iter().map(&weight).sum();
-    // Words this light hold less than 1 − p together, so they need no sorting.
-    let negligible = (1.0 - top_p) * total / candidates.len() as f64;
-    candidates.retain(|candidate| weight(candidate) >= negligible);
-    candidates.sort_unstable_by(likelier_first);
-    let mut missing = top_p * total;
-    candidates.retain(|candidate| {
-        let is_needed = missing > 0.0;
-        missing -= weight(candidate);
-        is_needed
-    });
-}
-
-fn draw(candidates: &[Candidate], temperature: f64, rng: &mut Rng) -> Result<Candidate> {
-    let weight = weight_among(candidates, temperature);
-    let mut total = 0.0;
-    let add = |candidate| {
-        total += weight(candidate);
-        total
-    };
-    let bounds: Vec<f64> = candidates.iter().map(add).collect();
-    let point = rng.uniform() * total;
-    let drawn = candidates.iter().zip(bounds).find(|&(_, bound)| point < bound);
-    drawn.map(|(&candidate, _)| candidate).ok_or(Error::NotFinite)
 }

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::ops::Range;
 
 use super::packer::Packer;
 use super::{Oov, Scoring};
 use crate::data::{Mode, Vocabulary};
 use crate::error::Result;
 use crate::model::Model;
-use crate::text::{Piece, TextSize};
+use crate::text::{Encoded, Piece, TextSize};
 
 /// A text with more tokens than this goes to the packer in parts, so that its length costs no memory.
 const PART_TOKENS: usize = 1 << 16;
@@ -21,13 +22,15 @@ pub struct Line<'a> {
     pub text: &'a str,
     /// What is read right before `text`, and not scored. A line break in it is a `</s>`.
     pub context: &'a str,
+    /// Whether `text` is joined to `context` just as it is. By default a word of each stays a word of its own.
+    pub joins_exactly: bool,
     /// Whether a `</s>` is scored after `text`, unless that ends with a line break already.
     pub eos: bool,
 }
 
 impl<'a, T: AsRef<str> + ?Sized> From<&'a T> for Line<'a> {
     fn from(text: &'a T) -> Line<'a> {
-        Line { text: text.as_ref(), context: "", eos: true }
+        Line { text: text.as_ref(), context: "", joins_exactly: false, eos: true }
     }
 }
 
@@ -42,8 +45,26 @@ pub struct Score {
     pub token_logprobs: Vec<f32>,
     /// How many of the tokens are `<unk>` because the vocabulary lacks the word.
     pub oov: usize,
-    /// The size of the text in UTF-8, with one byte for each `</s>` and each whitespace character.
+    /// The size of the text in UTF-8. A `</s>`, a special token and a run of spacing that has no tokens are one byte.
     pub bytes: u64,
+    /// With [`Scoring::words`], the score of each word and of each line's end, which sum to the text's.
+    pub word_logprobs: Vec<WordScore>,
+    /// With [`Scoring::likeliest`], whether each token was the likeliest in its place.
+    pub likeliest: Vec<bool>,
+}
+
+/// The score of what stands between whitespace, or of a letter of a script that has no spaces.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct WordScore {
+    /// It is empty for the end of a line.
+    pub word: String,
+    /// How many characters of the text come before it.
+    pub start: usize,
+    /// How many come before its end.
+    pub end: usize,
+    /// The natural-log probability of its tokens, with the spacing before it.
+    pub logprob: f64,
 }
 
 impl Score {
@@ -64,11 +85,14 @@ impl Score {
         self.token_logprobs.extend(next.token_logprobs);
         self.oov += next.oov;
         self.bytes += next.bytes;
+        self.word_logprobs.extend(next.word_logprobs);
+        self.likeliest.extend(next.likeliest);
     }
 }
 
 impl Model {
-    /// Scores each of `lines`, in as few batches as they fit.
+    /// Scores each of `lines`, in as few batches as they fit. Each starts afresh, and stream mode joins the lines
+    /// within one.
     ///
     /// ```
     #[doc = include_str!("example_model.rs.in")]
@@ -80,7 +104,7 @@ impl Model {
     /// # Ok::<(), gcnn::Error>(())
     /// ```
     pub fn score<'a>(&self, lines: impl IntoIterator<Item: Into<Line<'a>>>, scoring: &Scoring) -> Result<Vec<Score>> {
-        let mut scorer = LineScorer::new(self, scoring, Scores::default())?;
+        let mut scorer = LineScorer::for_documents(self, scoring, Scores::default())?;
         lines.into_iter().try_for_each(|line| scorer.push(line.into(), ()))?;
         scorer.flush()?;
         Ok(scorer.recipient.finished)
@@ -115,20 +139,34 @@ impl Recipient for Scores {
 /// Some tokens of a text, before the model has scored them.
 #[derive(Default)]
 struct Part {
-    /// It lacks its log-probabilities.
-    score: Score,
-    /// For each unknown word, its place among the tokens and the natural-log probability of its spelling.
-    spellings: Vec<(usize, f32)>,
+    encoded: Encoded,
+    /// How many of the first tokens are only context.
+    context_tokens: usize,
+    /// The words that are asked for, which lack their scores, and where each one's tokens end.
+    words: Vec<(WordScore, usize)>,
 }
 
 impl Part {
+    fn scored_tokens(&self) -> usize {
+        self.encoded.ids.len() - self.context_tokens
+    }
+
     /// `logprobs` are the model's, in which `<unk>` stands for all unknown words together.
-    fn into_score(self, logprobs: &[f32]) -> Score {
+    fn into_score(self, logprobs: &[f32], oov: Oov) -> Score {
+        let Part { encoded: Encoded { mut ids, unknown, size }, context_tokens, words } = self;
         let mut token_logprobs = logprobs.to_vec();
-        for (at, spelling) in self.spellings {
-            token_logprobs[at] += spelling;
+        for &(at, spelling) in unknown.iter().filter(|_| oov == Oov::Spell) {
+            token_logprobs[at - context_tokens] += spelling;
         }
-        Score { token_logprobs, ..self.score }
+        let mut first = 0;
+        let scored = |(word, end): (WordScore, usize)| {
+            let own = &token_logprobs[first..end - context_tokens];
+            first += own.len();
+            WordScore { logprob: own.iter().fold(0.0, |sum, &logprob| sum + f64::from(logprob)), ..word }
+        };
+        let word_logprobs = words.into_iter().map(scored).collect();
+        ids.drain(..context_tokens);
+        Score { ids, token_logprobs, oov: unknown.len(), bytes: size.bytes, word_logprobs, likeliest: Vec::new() }
     }
 }
 
@@ -137,14 +175,13 @@ pub(crate) struct LineScorer<'a, R: Recipient> {
     pub recipient: R,
     vocabulary: &'a Vocabulary,
     packer: Packer<'a>,
-    oov: Oov,
+    scoring: Scoring,
     /// Whether the lines within one text are one sequence.
     joins_lines: bool,
-    /// The tokens that the packer has yet to get, of which the first `context_tokens` are not scored.
-    ids: Vec<u32>,
-    context_tokens: usize,
-    /// What is known of their score so far.
+    /// The tokens that the packer has yet to get.
     part: Part,
+    /// How many characters of the text have come, if words are asked for.
+    offset: usize,
     /// The parts that the packer has, each with its text's tag if it is the last.
     waiting: VecDeque<(Part, Option<R::Tag>)>,
 }
@@ -156,11 +193,10 @@ impl<'a, R: Recipient> LineScorer<'a, R> {
             recipient,
             vocabulary: model.vocabulary(),
             packer: Packer::new(model, &Scoring { mode: scoring.mode.or(Mode::Sentence), ..*scoring })?,
-            oov: scoring.oov,
+            scoring: *scoring,
             joins_lines: scoring.mode == Mode::Stream,
-            ids: Vec::new(),
-            context_tokens: 0,
             part: Part::default(),
+            offset: 0,
             waiting: VecDeque::new(),
         })
     }
@@ -174,38 +210,37 @@ impl<'a, R: Recipient> LineScorer<'a, R> {
     pub fn push(&mut self, line: Line, tag: R::Tag) -> Result<()> {
         let mut pieces = Piece::all_of(line.text);
         let mut piece = pieces.next().unwrap_or(Piece::whole(""));
-        let mut context = line.context;
+        let mut context = (line.context, line.joins_exactly);
         for next in pieces {
-            self.push_piece(mem::take(&mut context), mem::replace(&mut piece, next))?;
+            self.add_tokens(mem::take(&mut context), piece);
+            // What lies between two pieces is a line break, of one character or more.
+            self.offset += next.text.as_ptr().addr() - piece.text.as_ptr().addr() - piece.text.len();
+            self.go_on(mem::replace(&mut piece, next).ends_line)?;
         }
-        self.finish(context, piece, line.eos || line.text.ends_with('\n'), tag)
+        self.add_tokens(context, piece);
+        self.finish(line.eos || line.text.ends_with('\n'), tag)
     }
 
-    /// Adds a piece of a text that goes on. Only the first may have a `context`.
-    pub fn push_piece(&mut self, context: &str, piece: Piece) -> Result<()> {
-        self.add_tokens(context, piece);
-        if piece.ends_line {
-            self.part.score.bytes += TextSize::LINE_END.bytes;
-        }
-        if piece.ends_line && !self.joins_lines {
-            self.packer.push(&self.ids, self.context_tokens..self.ids.len())?;
-        } else if self.ids.len() >= PART_TOKENS {
-            self.packer.push_unfinished(&self.ids, self.context_tokens..self.ids.len())?;
-        } else {
-            return Ok(());
-        }
-        self.await_part(self.ids.len(), None)
+    /// Adds a piece of a line. One that ends it comes with `eos` and the tag.
+    pub fn push_piece(&mut self, piece: Piece, end: Option<(bool, R::Tag)>) -> Result<()> {
+        self.add_tokens(Default::default(), piece);
+        self.go_on_or_finish(end)
     }
 
-    /// Adds the last piece of a text. `eos` says whether the `</s>` after it is scored.
-    pub fn finish(&mut self, context: &str, piece: Piece, eos: bool, tag: R::Tag) -> Result<()> {
-        self.add_tokens(context, piece);
-        if eos {
-            self.part.score.bytes += TextSize::LINE_END.bytes;
-        }
-        let end = self.ids.len() - usize::from(!eos);
-        self.packer.push(&self.ids, self.context_tokens..end)?;
-        self.await_part(end, Some(tag))
+    /// The same for ids that were stored.
+    pub fn push_ids(&mut self, encoded: &Encoded, end: Option<(bool, R::Tag)>) -> Result<()> {
+        self.part.encoded.append(encoded);
+        self.go_on_or_finish(end)
+    }
+
+    /// Keeps the next text from seeing those before it.
+    pub fn start_document(&mut self) {
+        self.packer.start_document();
+    }
+
+    /// Hands over a text that has no tokens, in its turn.
+    pub fn pass_over(&mut self, tag: R::Tag) -> Result<()> {
+        self.await_part(Some(tag))
     }
 
     /// Finishes every text whose last piece has been added.
@@ -214,48 +249,112 @@ impl<'a, R: Recipient> LineScorer<'a, R> {
         self.deliver()
     }
 
-    fn add_tokens(&mut self, context: &str, piece: Piece) {
-        let Piece { text, starts_line, ends_line } = piece.without_markers();
-        let unknown = |at: usize, word: &str| {
-            self.part.score.oov += 1;
-            if self.oov == Oov::Spell {
-                self.part.spellings.push((at, self.vocabulary.spelling_logprob(word)));
-            }
-        };
-        if context.is_empty() {
-            self.vocabulary.encode_text(text, starts_line, &mut self.ids, unknown);
-        } else {
-            self.context_tokens = self.vocabulary.encode_after(context, text, &mut self.ids, unknown);
+    fn go_on_or_finish(&mut self, end: Option<(bool, R::Tag)>) -> Result<()> {
+        match end {
+            Some((eos, tag)) => self.finish(eos, tag),
+            None => self.go_on(false),
         }
-        self.ids.extend(ends_line.then_some(Vocabulary::EOS));
-        self.part.score.bytes += TextSize::of(text).bytes;
     }
 
-    /// The packer has been given the tokens, of which those up to `end` are scored.
-    fn await_part(&mut self, end: usize, tag: Option<R::Tag>) -> Result<()> {
-        let start = mem::take(&mut self.context_tokens);
-        let mut part = mem::take(&mut self.part);
-        part.score.ids = self.ids[start..end].to_vec();
-        part.spellings.iter_mut().for_each(|(at, _)| *at -= start);
-        self.ids.clear();
-        self.waiting.push_back((part, tag));
+    fn go_on(&mut self, ends_line: bool) -> Result<()> {
+        let Part { encoded: Encoded { ids, .. }, context_tokens, .. } = &self.part;
+        if ends_line && !self.joins_lines {
+            self.packer.push(ids, *context_tokens..ids.len())?;
+        } else if ids.len() >= PART_TOKENS {
+            self.packer.push_unfinished(ids, *context_tokens..ids.len())?;
+        } else {
+            return Ok(());
+        }
+        self.await_part(None)
+    }
+
+    /// `eos` says whether the `</s>` that ends the text is scored.
+    fn finish(&mut self, eos: bool, tag: R::Tag) -> Result<()> {
+        let Part { encoded, context_tokens, words } = &mut self.part;
+        let end = encoded.ids.len() - usize::from(!eos);
+        self.packer.push(&encoded.ids, *context_tokens..end)?;
+        if !eos {
+            encoded.ids.pop();
+            encoded.size -= TextSize::LINE_END;
+            // Spacing at the end may have tokens of its own.
+            let spacing = words.pop().filter(|_| words.last().map_or(*context_tokens, |&(_, last)| last) < end);
+            words.extend(spacing.map(|(word, _)| (word, end)));
+        }
+        self.offset = 0;
+        self.await_part(Some(tag))
+    }
+
+    fn add_tokens(&mut self, (context, is_exact): (&str, bool), piece: Piece) {
+        let vocabulary = self.vocabulary;
+        let text = piece.without_markers().text;
+        // It returns where the ids of these `bytes` of the text start.
+        let encode = |bytes: Range<usize>, encoded: &mut Encoded| {
+            if bytes.start == 0 && !context.is_empty() {
+                return vocabulary.encode_after(context, &text[bytes], is_exact, encoded);
+            }
+            let first = encoded.ids.len();
+            vocabulary.encode_into(&text[bytes.clone()], piece.starts_line && bytes.start == 0, encoded);
+            first
+        };
+        let first = encode(0..text.len(), &mut self.part.encoded);
+        if !context.is_empty() {
+            self.part.context_tokens = first;
+        }
+        if self.scoring.words {
+            let cut = |bytes: Range<usize>| {
+                let mut encoded = Encoded::default();
+                let first = encode(bytes, &mut encoded);
+                encoded.ids.split_off(first)
+            };
+            let words = vocabulary.align(text, &self.part.encoded.ids[first..], cut);
+            self.list_words(piece, text, words, first);
+        }
+        if piece.ends_line {
+            self.part.encoded.end_line();
+        }
+    }
+
+    /// `text` is the part of `piece` that was encoded, to the ids from `first` on.
+    fn list_words(&mut self, piece: Piece, text: &str, words: Vec<(Range<usize>, usize)>, first: usize) {
+        let skipped = text.as_ptr().addr() - piece.text.as_ptr().addr();
+        let mut passed = 0;
+        let mut offset_of = |byte: usize| {
+            self.offset += piece.text[mem::replace(&mut passed, byte)..byte].chars().count();
+            self.offset
+        };
+        let mut tokens = first;
+        for (bytes, count) in words {
+            tokens += count;
+            let [start, end] = [bytes.start, bytes.end].map(|byte| offset_of(skipped + byte));
+            self.part.words.push((WordScore { word: text[bytes].to_owned(), start, end, logprob: 0.0 }, tokens));
+        }
+        let end = offset_of(piece.text.len());
+        let line_end = WordScore { word: String::new(), start: end, end, logprob: 0.0 };
+        self.part.words.extend(piece.ends_line.then_some((line_end, self.part.encoded.ids.len() + 1)));
+    }
+
+    fn await_part(&mut self, tag: Option<R::Tag>) -> Result<()> {
+        self.waiting.push_back((mem::take(&mut self.part), tag));
         self.deliver()
     }
 
     /// Hands over the oldest parts, as far as all of their tokens have been scored.
     fn deliver(&mut self) -> Result<()> {
-        let logprobs = &mut self.packer.logprobs;
+        let Packer { logprobs, likeliest, .. } = &mut self.packer;
         let mut used = 0;
         let mut result = Ok(());
         while result.is_ok()
             && let Some((part, tag)) =
-                self.waiting.pop_front_if(|(part, _)| used + part.score.ids.len() <= logprobs.len())
+                self.waiting.pop_front_if(|(part, _)| used + part.scored_tokens() <= logprobs.len())
         {
             let start = used;
-            used += part.score.ids.len();
-            result = self.recipient.receive(part.into_score(&logprobs[start..used]), tag);
+            used += part.scored_tokens();
+            let likeliest = likeliest.get(start..used).unwrap_or_default().to_vec();
+            let score = Score { likeliest, ..part.into_score(&logprobs[start..used], self.scoring.oov) };
+            result = self.recipient.receive(score, tag);
         }
         logprobs.drain(..used);
+        likeliest.drain(..used.min(likeliest.len()));
         result
     }
 }

@@ -1,10 +1,10 @@
 //! Packs lines of any length into batches of a bounded size, and scores them.
 
+use std::mem;
 use std::ops::Range;
-use std::slice;
 
 use super::Scoring;
-use crate::backend::{Carried, PendingScores, are_finite};
+use crate::backend::{Carried, PendingScores};
 use crate::data::{Batch, Mode, NO_TARGET, Segment, Vocabulary};
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -23,8 +23,12 @@ pub(super) struct Packer<'a> {
     has_failed: bool,
     /// While a line is being pushed in parts, its last token so far.
     unfinished: Option<u32>,
+    /// Whether the next row of a stream starts a document.
+    restarts: bool,
     /// The log-probabilities of the batches that have run, in order. The owner takes them out.
     pub logprobs: Vec<f32>,
+    /// If that is asked for, whether each of those targets, and perhaps of a few more, was the likeliest token.
+    pub likeliest: Vec<bool>,
 }
 
 impl<'a> Packer<'a> {
@@ -40,8 +44,15 @@ impl<'a> Packer<'a> {
             running: None,
             has_failed: false,
             unfinished: None,
+            restarts: false,
             logprobs: Vec::new(),
+            likeliest: Vec::new(),
         })
+    }
+
+    /// Keeps the next line from seeing those before it, in stream mode too.
+    pub fn start_document(&mut self) {
+        self.restarts = true;
     }
 
     /// Adds the start of a line, or more of it. [`Packer::push`] adds its end.
@@ -97,12 +108,16 @@ impl<'a> Packer<'a> {
             }
             let piece = rows.start..rows.end.min(rows.start + self.room());
             rows.start = piece.end;
-            let Batch { inputs, targets, segments } = &mut self.batch;
+            let Batch { inputs, targets, segments, .. } = &mut self.batch;
             let first = inputs.len();
             inputs.extend(piece.clone().map(|row| if row == 0 { before } else { line[row - 1] }));
             targets.extend(piece.map(|row| if scored.contains(&row) { line[row] } else { NO_TARGET }));
+            let restarts = mem::take(&mut self.restarts);
+            if restarts && segments.is_empty() {
+                self.carried = None;
+            }
             match segments.last_mut() {
-                Some(segment) if goes_on => segment.rows.end = inputs.len(),
+                Some(segment) if goes_on && !restarts => segment.rows.end = inputs.len(),
                 _ => segments.push(Segment { rows: first..inputs.len(), position: 0 }),
             }
         }
@@ -116,8 +131,16 @@ impl<'a> Packer<'a> {
             return Err(Error::NotFinite);
         }
         if self.batch.rows() > 0 {
-            let states = if goes_on || self.carried.is_some() { slice::from_mut(&mut self.carried) } else { &mut [] };
-            let started = self.model.lock().start_scoring(&self.batch, states)?;
+            let mut states = Vec::new();
+            if goes_on || self.carried.is_some() {
+                states.push(self.carried.take());
+                states.resize(self.batch.segments.len(), None);
+            }
+            if self.scoring.likeliest {
+                self.likeliest.extend(self.model.are_likeliest(&self.batch, states.clone())?);
+            }
+            let started = self.model.lock().start_scoring(&self.batch, &mut states)?;
+            self.carried = states.pop().flatten();
             self.batch.clear();
             self.finish_running()?;
             self.running = Some(started);
@@ -133,14 +156,9 @@ impl<'a> Packer<'a> {
 
     fn finish_running(&mut self) -> Result<()> {
         let Some(scores) = self.running.take() else { return Ok(()) };
-        let first = self.logprobs.len();
-        self.model.lock().finish_scoring(scores, &mut self.logprobs)?;
-        if !are_finite(&self.logprobs[first..]) {
-            self.logprobs.truncate(first);
-            self.has_failed = true;
-            return Err(Error::NotFinite);
-        }
-        Ok(())
+        let finished = self.model.lock().finish_scoring(scores, &mut self.logprobs);
+        self.has_failed = matches!(finished, Err(Error::NotFinite));
+        finished
     }
 
     fn room(&self) -> usize {

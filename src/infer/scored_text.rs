@@ -10,21 +10,33 @@ use super::scoring::Scoring;
 use crate::data::{TextFormat, Vocabulary};
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::text::{Entry, STDIN, TextReader, TextSize};
+use crate::text::{Encoded, Entry, IdReader, STDIN, TextReader, TextSize};
 
 /// Lines of few tokens or large other fields could pile up without filling a batch; this many bytes of them do.
 const MAX_WAITING_BYTES: usize = 8 << 20;
 /// A waiting line takes about this much beside its own bytes.
 const LINE_OVERHEAD_BYTES: usize = 128;
+/// A longer line of stored ids is read in parts.
+const IDS_AT_ONCE: usize = 1 << 14;
 
 /// A file or a pipe that is ready for [`Model::score_text`].
 pub struct TextToScore {
-    reader: TextReader,
+    source: Source,
     is_stdin: bool,
+    /// The field of a record that is read before its text and not scored, if it is a string. By default that is
+    /// `context` in JSON Lines whose text is in `text`, and otherwise none.
+    pub context_field: Option<String>,
+    /// See [`Line::joins_exactly`].
+    pub joins_exactly: bool,
     /// Whether a `</s>` is scored after each text. It is by default.
     pub eos: bool,
     /// Whether each result lists its tokens, as it does by default. Without that, a text of any length takes no memory.
     pub lists_tokens: bool,
+}
+
+enum Source {
+    Text(Box<TextReader>),
+    Ids(Box<IdReader>),
 }
 
 /// The score of one line, or of one JSON record.
@@ -58,12 +70,20 @@ pub enum Label {
     Id(String),
     /// All fields of a JSON record, in order and as they were written.
     Fields(Vec<(String, Box<RawValue>)>),
+    /// A record that has no text, and so no score.
+    Bad {
+        /// Its file, its line and what is wrong with it.
+        error: String,
+        /// Its fields, as far as they could be read.
+        fields: Vec<(String, Box<RawValue>)>,
+    },
 }
 
-/// Yields a text's scores in order, as many at a time as have become ready. The lines before a bad one come before its
-/// error.
+/// Yields a text's scores in order, as many at a time as have become ready. A bad record has its place among them. After
+/// any other error, the lines before it still come first.
 pub struct TextScores<'a> {
     text: TextToScore,
+    vocabulary: &'a Vocabulary,
     scorer: LineScorer<'a, Collector>,
     /// The id of the line whose pieces are being read.
     label: Label,
@@ -77,13 +97,23 @@ impl TextToScore {
     /// Opens a file, or stdin for `-`, for a model of this `vocabulary`.
     pub fn open(path: impl AsRef<Path>, format: &TextFormat, vocabulary: &Vocabulary) -> Result<TextToScore> {
         let path = path.as_ref();
-        let reader = TextReader::open(path, format, vocabulary.tokenizer_file())?;
-        Ok(TextToScore { reader, is_stdin: path == Path::new(STDIN), eos: true, lists_tokens: true })
+        let source = match IdReader::open(path, vocabulary)? {
+            Some(ids) => Source::Ids(Box::new(ids)),
+            None => Source::Text(Box::new(TextReader::open_with_fields(path, format)?)),
+        };
+        let has_other_field = matches!(format, TextFormat::JsonLines(field) if field != TextFormat::DEFAULT_FIELD);
+        let has_requests = !has_other_field && matches!(&source, Source::Text(reader) if !reader.is_table());
+        let context_field = has_requests.then(|| "context".to_owned());
+        let is_stdin = path == Path::new(STDIN);
+        Ok(TextToScore { source, is_stdin, context_field, joins_exactly: false, eos: true, lists_tokens: true })
     }
 
-    /// Returns whether the text is JSON Lines. It may have to wait for the first line to tell.
+    /// Returns whether the text is JSON Lines or a table. It may have to wait for the first line to tell.
     pub fn has_records(&mut self) -> Result<bool> {
-        self.reader.has_records()
+        match &mut self.source {
+            Source::Text(reader) => reader.has_records(),
+            Source::Ids(_) => Ok(false),
+        }
     }
 }
 
@@ -95,7 +125,7 @@ impl ScoredText {
 }
 
 impl Model {
-    /// Scores each line or JSON record of a text, as `gcnn score` does. A record's `context` is read but not scored.
+    /// Scores each line or JSON record of a text, as `gcnn score` does.
     ///
     /// ```
     #[doc = include_str!("example_model.rs.in")]
@@ -109,6 +139,9 @@ impl Model {
     /// # Ok::<(), gcnn::Error>(())
     /// ```
     pub fn score_text(&self, mut text: TextToScore, scoring: &Scoring) -> Result<TextScores<'_>> {
+        if scoring.words && matches!(text.source, Source::Ids(_)) {
+            return Err(Error::inapplicable("scoring", "words", "a file of token ids has no text to find them in"));
+        }
         let collector = Collector { lists_tokens: text.lists_tokens, ..Collector::default() };
         let scorer = if text.has_records()? {
             LineScorer::for_documents(self, scoring, collector)?
@@ -116,7 +149,16 @@ impl Model {
             LineScorer::new(self, scoring, collector)?
         };
         let label = Label::Nothing;
-        Ok(TextScores { text, scorer, label, waiting_bytes: 0, found_lines: false, has_ended: false, error: None })
+        Ok(TextScores {
+            text,
+            vocabulary: self.vocabulary(),
+            scorer,
+            label,
+            waiting_bytes: 0,
+            found_lines: false,
+            has_ended: false,
+            error: None,
+        })
     }
 }
 
@@ -139,7 +181,18 @@ impl Iterator for TextScores<'_> {
 impl TextScores<'_> {
     /// Returns false at the end of the text.
     fn read_entry(&mut self) -> Result<bool> {
-        let TextToScore { reader, eos, .. } = &mut self.text;
+        let TextToScore { source, eos, context_field, joins_exactly, .. } = &mut self.text;
+        let reader = match source {
+            Source::Text(reader) => reader,
+            Source::Ids(ids) => {
+                let line = &mut Encoded::default();
+                let Some(place) = ids.next_line(self.vocabulary, IDS_AT_ONCE, line)? else { return Ok(false) };
+                if place.starts_document {
+                    self.scorer.start_document();
+                }
+                return self.scorer.push_ids(line, place.ends_line.then_some((*eos, Label::Nothing))).map(|()| true);
+            }
+        };
         let Some(entry) = reader.next_entry()? else { return Ok(false) };
         self.found_lines = true;
         self.waiting_bytes += LINE_OVERHEAD_BYTES;
@@ -150,21 +203,23 @@ impl TextScores<'_> {
                     self.waiting_bytes += id.len();
                     self.label = Label::Id(id.to_owned());
                 }
-                if piece.ends_line {
-                    self.scorer.finish("", piece, *eos, mem::take(&mut self.label))?;
-                } else {
-                    self.scorer.push_piece("", piece)?;
-                }
+                self.scorer.push_piece(piece, piece.ends_line.then(|| (*eos, mem::take(&mut self.label))))?;
             }
             Entry::Record(record) => {
                 self.waiting_bytes += record.fields.bytes();
-                let context = record.fields.string("context").map_err(|problem| reader.lines.error(problem))?;
-                let line = Line { text: &record.text, context: &context.unwrap_or_default(), eos: *eos };
+                let context =
+                    context_field.as_ref().and_then(|field| record.fields.string(field).ok()?).unwrap_or_default();
+                let line = Line { text: &record.text, context: &context, joins_exactly: *joins_exactly, eos: *eos };
                 self.scorer.push(line, Label::Fields(record.fields.0))?;
+            }
+            Entry::Bad(bad) => {
+                self.waiting_bytes += bad.fields.bytes();
+                self.scorer
+                    .pass_over(Label::Bad { error: reader.error(bad.problem).to_string(), fields: bad.fields.0 })?;
             }
             Entry::Gap => {}
         }
-        if !reader.lines.line_is_ready() || self.waiting_bytes > MAX_WAITING_BYTES {
+        if !reader.entry_is_ready() || self.waiting_bytes > MAX_WAITING_BYTES {
             self.waiting_bytes = 0;
             self.scorer.flush()?;
         }
@@ -175,8 +230,10 @@ impl TextScores<'_> {
         self.has_ended = true;
         let flush_error = self.scorer.flush().err();
         // A pipe that closes without a request is no mistake, but an empty file is.
-        let is_empty_file = !self.found_lines && !self.text.is_stdin;
-        let empty_error = is_empty_file.then(|| self.text.reader.lines.empty_error());
+        let empty_error = match &self.text.source {
+            Source::Text(reader) if !self.found_lines && !self.text.is_stdin => Some(reader.empty_error()),
+            Source::Text(_) | Source::Ids(_) => None,
+        };
         self.error = error.or(empty_error).or(flush_error);
     }
 }

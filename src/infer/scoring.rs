@@ -17,6 +17,10 @@ pub struct Scoring {
     pub batch_tokens: usize,
     /// What a score charges for an unknown word. An evaluation gives figures of both kinds.
     pub oov: Oov,
+    /// Whether a score also has that of each word, with its place in the text.
+    pub words: bool,
+    /// Whether a score also tells which tokens were the likeliest. That takes a step for each token of a line.
+    pub likeliest: bool,
 }
 
 /// What a word outside the vocabulary costs.
@@ -33,7 +37,13 @@ pub enum Oov {
 
 impl Default for Scoring {
     fn default() -> Scoring {
-        Scoring { mode: Mode::Auto, batch_tokens: DEFAULT_BATCH_TOKENS, oov: Oov::Spell }
+        Scoring {
+            mode: Mode::Auto,
+            batch_tokens: DEFAULT_BATCH_TOKENS,
+            oov: Oov::Spell,
+            words: false,
+            likeliest: false,
+        }
     }
 }
 

@@ -54,10 +54,9 @@ fn packing_changes_no_score() {
     let texts = [("", "a b c"), ("", ""), ("l k j i h g f e d", "1 2"), ("a\n", "5 4 3 2 1 0 a b c d e\nf"), ("b", "")];
     for model in models() {
         for (mode, eos) in [Mode::Sentence, Mode::Stream].into_iter().flat_map(|mode| [(mode, true), (mode, false)]) {
-            let mut ids = Vec::new();
             let mut expected = Vec::new();
             for (context, text) in texts {
-                ids.extend(model.vocabulary().encode_prompt(context).0);
+                let mut ids = model.vocabulary().encode_prompt(context).0;
                 let mut logprobs = Vec::new();
                 for line in text.split('\n') {
                     let start = ids.len();
@@ -69,8 +68,9 @@ fn packing_changes_no_score() {
                 expected.push(logprobs);
             }
             for batch_tokens in 1..40 {
-                let lines = texts.map(|(context, text)| Line { text, context, eos });
-                let scores = model.score(lines, &Scoring { mode, batch_tokens, oov: Oov::Unk }).unwrap();
+                let lines = texts.map(|(context, text)| Line { context, eos, ..text.into() });
+                let scores =
+                    model.score(lines, &Scoring { mode, batch_tokens, oov: Oov::Unk, ..Scoring::default() }).unwrap();
                 assert_eq!(scores.len(), texts.len());
                 scores
                     .iter()
@@ -94,10 +94,10 @@ fn a_line_that_goes_in_parts_scores_as_it_does_whole() {
             _ => ids.iter().flat_map(|ids| whole(&model, ids)).collect(),
         };
         let scoring = Scoring { mode, ..Scoring::default() };
-        let scores = model.score(lines, &scoring).unwrap();
+        let scores = model.score([&lines.join("\n")], &scoring).unwrap();
         let spelling = |id: u32| if id == Vocabulary::UNK { model.vocabulary().spelling_logprob("?") } else { 0.0 };
         let spelled: Vec<f32> = expected.iter().zip(ids.concat()).map(|(logprob, id)| logprob + spelling(id)).collect();
-        assert!(scores[1].oov > 20_000);
+        assert!(scores[0].oov > 20_000);
         assert_close(&scores.iter().flat_map(|score| score.token_logprobs.clone()).collect::<Vec<_>>(), &spelled);
 
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -121,12 +121,12 @@ fn model_of_characters(text: &str, lowercase: bool) -> Model {
 
 /// A capital sigma becomes ς at the end of a word and σ inside one, so the text can change its context's last letter.
 #[test]
-fn only_the_texts_unknown_characters_are_counted() {
-    for known in ["ασ", "ας"] {
+fn a_text_pays_for_the_letter_that_it_changes() {
+    for (known, changed) in [("ασ", 0), ("ας", 1)] {
         let model = model_of_characters(known, true);
         for (text, oov) in [("Α", 0), ("ΑΒ", 1)] {
-            let scores = model.score([Line { text, context: "ΑΣ", eos: true }], &Scoring::default()).unwrap();
-            assert_eq!(scores[0].oov, oov, "{text} with a vocabulary of {known}");
+            let scores = model.score([Line { context: "ΑΣ", ..text.into() }], &Scoring::default()).unwrap();
+            assert_eq!(scores[0].oov, oov + changed, "{text} with a vocabulary of {known}");
         }
     }
 }
@@ -137,12 +137,12 @@ fn a_space_between_context_and_text_is_a_character() {
     for (context, text, scored) in
         [("xb ", "cd", "cd\n"), ("xb ", "", "\n"), ("xb", " cd", " cd\n"), ("xb", "cd", "cd\n")]
     {
-        let score = model.score([Line { text, context, eos: true }], &Scoring::default()).unwrap().remove(0);
+        let score = model.score([Line { context, ..text.into() }], &Scoring::default()).unwrap().remove(0);
         assert_eq!((model.vocabulary().decode(&score.ids).as_str(), score.oov), (scored, 0));
     }
 
     let whole = model.score(["ab cd"], &Scoring::default()).unwrap().remove(0).token_logprobs;
-    let after_space = model.score([Line { text: "cd", context: "ab ", eos: true }], &Scoring::default()).unwrap();
+    let after_space = model.score([Line { context: "ab ", .."cd".into() }], &Scoring::default()).unwrap();
     assert_close(&after_space[0].token_logprobs, &whole[3..]);
     let generated = model.generate("ab ", &super::Sampling { tokens: 1, ..Default::default() }).unwrap();
     let state = model.read(&model.start().unwrap(), &model.vocabulary().encode("ab c")[..3]).unwrap();
@@ -204,7 +204,8 @@ fn states_of_other_weights_and_unknown_ids_are_errors() {
     let other = gcnn();
     let state = model.start().unwrap();
     assert!(model.advance([(&state, 24)]).is_err() && model.score_next([(&state, 24)]).is_err());
-    assert!(model.advance([]).unwrap().is_empty() && model.score_next([]).unwrap().is_empty());
+    let none: [(&super::State, u32); 0] = [];
+    assert!(model.advance(none).unwrap().is_empty() && model.score_next(none).unwrap().is_empty());
     model.engine().initialize(4, 0.0).unwrap();
     for model in [model, other] {
         let errors = [

@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use crate::backend::{Carried, are_finite};
+use crate::backend::Carried;
 use crate::data::{Batch, Vocabulary};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::Model;
 
 /// A tree has at most this many sequences, which bounds the states that are alive.
@@ -77,9 +77,6 @@ impl Tree<'_> {
         }
         let mut logprobs = Vec::new();
         self.model.lock().score_from(&batch, &mut states, &mut logprobs)?;
-        if !are_finite(&logprobs) {
-            return Err(Error::NotFinite);
-        }
         for ((branch, state), segment) in branches.iter_mut().zip(states).zip(batch.segments) {
             branch.state = state;
             branch.logprob += logprobs[segment.rows].iter().copied().map(f64::from).sum::<f64>();

@@ -11,11 +11,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use foldhash::HashMap;
 
 use super::State;
-use crate::backend::are_finite;
 use crate::data::Vocabulary;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::Model;
-use crate::text::LookAhead;
+use crate::text::{Case, LookAhead, spelling_of_markers, spoken_words};
 
 /// The most hypotheses that are computed together.
 const BATCH: usize = 8;
@@ -24,6 +23,8 @@ const MOST_WAITING: usize = 256;
 /// The hypotheses that were computed last keep their scores, up to this many and this many bytes.
 const MOST_CACHED: usize = 1024;
 const CACHE_BYTES: usize = 64 << 20;
+/// The tokens of this many unfinished stretches of a script without spaces stay computed.
+const MOST_STRETCHES: usize = 4096;
 
 /// Scores words for a decoder, whether the model's tokens are words, subwords or characters. Its memory is bounded,
 /// apart from the [`Prefix`]es that the decoder keeps.
@@ -40,6 +41,7 @@ const CACHE_BYTES: usize = 64 << 20;
 /// # Ok::<(), gcnn::Error>(())
 /// ```
 pub struct WordScorer {
+    labels_have_one_case: bool,
     model: Arc<Model>,
     look_ahead: LookAhead,
     start: Prefix,
@@ -47,14 +49,17 @@ pub struct WordScorer {
     /// The hypotheses that have scores, oldest first, and the size of those.
     cached: VecDeque<Arc<Node>>,
     cached_bytes: usize,
+    stretches: VecDeque<Vec<Arc<Node>>>,
 }
 
 /// The words of a hypothesis so far. It never changes, and a clone shares its memory.
 #[derive(Clone)]
-pub struct Prefix(Arc<Node>);
+pub struct Prefix {
+    node: Arc<Node>,
+    last_letter: Option<char>,
+}
 
 struct Node {
-    starts_line: bool,
     /// The log-probability of its last token, by which it is chosen for a batch.
     promise: f32,
     links: Mutex<Links>,
@@ -74,7 +79,7 @@ struct Links {
 impl Node {
     fn new(state: State, unread: Option<u32>, promise: f32) -> Arc<Node> {
         let links = Links { state, unread, children: HashMap::default(), clusters: Vec::new() };
-        Arc::new(Node { starts_line: unread.is_none(), promise, links: Mutex::new(links) })
+        Arc::new(Node { promise, links: Mutex::new(links) })
     }
 
     fn links(&self) -> MutexGuard<'_, Links> {
@@ -94,13 +99,24 @@ impl WordScorer {
     /// A scorer with nothing cached.
     pub fn new(model: Arc<Model>) -> Result<WordScorer> {
         Ok(WordScorer {
+            labels_have_one_case: false,
             look_ahead: LookAhead::new(model.vocabulary().clone()),
-            start: Prefix(Node::new(model.start()?, None, 0.0)),
+            start: Prefix { node: Node::new(model.start()?, None, 0.0), last_letter: None },
             model,
             waiting: VecDeque::new(),
             cached: VecDeque::new(),
             cached_bytes: 0,
+            stretches: VecDeque::new(),
         })
+    }
+
+    /// Tells the scorer what a recogniser writes with: letters, pieces or words. If they have only one case, a word takes
+    /// the case that the model knows it in best. Labels that the model cannot spell are refused.
+    pub fn set_labels(&mut self, labels: &[impl AsRef<str>]) -> Result<()> {
+        let labels = || labels.iter().map(AsRef::as_ref);
+        self.model.vocabulary().check_can_spell(labels())?;
+        self.labels_have_one_case = Case::of(labels().map(|label| (label, 1))) != Case::Mixed;
+        Ok(())
     }
 
     /// The start of a sentence.
@@ -111,35 +127,68 @@ impl WordScorer {
     /// Returns the natural-log probability that `word` follows `prefix`, with its spelling if it is unknown, and the
     /// prefix that has it too. An empty word changes nothing.
     pub fn word(&mut self, prefix: &Prefix, word: &str) -> Result<(f32, Prefix)> {
-        let mut node = prefix.0.clone();
-        self.model.carried(&node.links().state)?;
-        let mut logprob = 0.0;
-        for word in word.split_whitespace() {
-            let vocabulary = self.model.vocabulary();
-            let text = if node.starts_line { word.to_owned() } else { format!(" {word}") };
-            let mut ids = Vec::new();
-            vocabulary.encode_text(&text, node.starts_line, &mut ids, |_, unknown| {
-                logprob += vocabulary.spelling_logprob(unknown);
-            });
-            for id in ids {
-                let of_token = self.token_logprob(&node, id)?;
-                logprob += of_token;
-                node = self.child(&node, id, of_token);
-            }
-        }
-        Ok((logprob, Prefix(node)))
+        self.walk(prefix, word, &mut |_| {})
+    }
+
+    /// Whether the model has tokens for all of `word`.
+    pub fn knows(&self, word: &str) -> bool {
+        let vocabulary = self.model.vocabulary();
+        !vocabulary
+            .encoded(&vocabulary.as_written(word, self.labels_have_one_case), true)
+            .ids
+            .contains(&Vocabulary::UNK)
+    }
+
+    /// Whether `letters` are of a script without spaces, and the model can score each as it comes.
+    pub fn reads_letter_by_letter(&self, letters: &str) -> bool {
+        self.model.vocabulary().reads_letter_by_letter(letters)
+    }
+
+    /// The words in `text`, of which each letter of a script without spaces is one.
+    pub fn count_words(text: &str) -> usize {
+        spoken_words(text).count()
     }
 
     /// The natural-log probability that the sentence ends after `prefix`.
     pub fn end(&mut self, prefix: &Prefix) -> Result<f32> {
-        self.model.carried(&prefix.0.links().state)?;
-        self.token_logprob(&prefix.0, Vocabulary::EOS)
+        self.model.carried(&prefix.node.links().state)?;
+        self.token_logprob(&prefix.node, Vocabulary::EOS)
     }
 
     /// A guess at the natural-log probability of a word that starts with `letters`, from how frequent such words are and
     /// how an unknown one would be spelled. A decoder charges it until [`WordScorer::word`] takes its place.
     pub fn unfinished(&self, letters: &str) -> f32 {
-        self.look_ahead.logprob(letters)
+        self.look_ahead.logprob(&self.model.vocabulary().as_written(letters, self.labels_have_one_case))
+    }
+
+    /// The same after `prefix`. In a script without spaces no word ever ends, so there the letters get their real score.
+    pub fn unfinished_after(&mut self, prefix: &Prefix, letters: &str) -> Result<f32> {
+        if !self.reads_letter_by_letter(letters) {
+            return Ok(self.unfinished(letters));
+        }
+        let mut nodes = Vec::new();
+        let (logprob, _) = self.walk(prefix, letters, &mut |node| nodes.push(node.clone()))?;
+        self.stretches.truncate(MOST_STRETCHES);
+        self.stretches.push_front(nodes);
+        Ok(logprob)
+    }
+
+    /// Does [`WordScorer::word`], and calls `visit` with the node after each token.
+    fn walk(&mut self, prefix: &Prefix, word: &str, visit: &mut dyn FnMut(&Arc<Node>)) -> Result<(f32, Prefix)> {
+        let Prefix { mut node, last_letter } = prefix.clone();
+        self.model.carried(&node.links().state)?;
+        let vocabulary = self.model.vocabulary();
+        let written = vocabulary.as_written(word, self.labels_have_one_case);
+        let is_spaced =
+            !written.is_empty() && last_letter.is_some_and(|last| vocabulary.has_space_between(last, &written));
+        let encoded = vocabulary.encoded(&[if is_spaced { " " } else { "" }, &written].concat(), last_letter.is_none());
+        let mut logprob = encoded.spelling_logprob() as f32 + spelling_of_markers(&written);
+        for id in encoded.ids {
+            node = self.child(&node, id)?;
+            logprob += node.promise;
+            visit(&node);
+        }
+        Ok((logprob, Prefix { node, last_letter: written.chars().next_back().or(last_letter) }))
     }
 
     fn token_logprob(&mut self, node: &Arc<Node>, id: u32) -> Result<f32> {
@@ -162,9 +211,6 @@ impl WordScorer {
         let states = batch.iter().map(|node| self.model.carried(&node.links().state).cloned());
         let states = states.collect::<Result<Vec<_>>>()?;
         let logprobs = self.model.lock().cluster_logprobs(&states, cluster)?;
-        if !are_finite(&logprobs) {
-            return Err(Error::NotFinite);
-        }
         let entries = logprobs.len() / batch.len();
         for (node, row) in batch.into_iter().zip(logprobs.chunks(entries)) {
             self.cache(node, cluster, row);
@@ -216,19 +262,21 @@ impl WordScorer {
         }
     }
 
-    /// `parent` has read its own token, and gives this one `logprob`.
-    fn child(&mut self, parent: &Node, id: u32, logprob: f32) -> Arc<Node> {
-        let mut links = parent.links();
-        if let Some(child) = links.children.get(&id).and_then(Weak::upgrade) {
-            return child;
+    fn child(&mut self, parent: &Arc<Node>, id: u32) -> Result<Arc<Node>> {
+        let known = parent.links().children.get(&id).and_then(Weak::upgrade);
+        if let Some(child) = known {
+            return Ok(child);
         }
+        // This has the parent read its own token.
+        let logprob = self.token_logprob(parent, id)?;
+        let mut links = parent.links();
         let child = Node::new(links.state.clone(), Some(id), logprob);
         links.children.insert(id, Arc::downgrade(&child));
         if self.waiting.len() == MOST_WAITING {
             self.waiting.pop_front();
         }
         self.waiting.push_back(Arc::downgrade(&child));
-        child
+        Ok(child)
     }
 }
 

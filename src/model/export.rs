@@ -4,8 +4,7 @@
 //! normalisation or with a tie still has the same function there, so it is rewritten and not refused.
 
 use std::fs;
-use std::io::BufWriter;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::torch::{CheckpointWriter, Object};
 use super::{Config, Description, Layers, TensorFile};
@@ -55,10 +54,10 @@ fn export(model: &Path, out: &Path) -> Result<Vec<PathBuf>> {
     for (path, bytes) in &small_files {
         staged.push(Staged::holding(path, |file| file.write_all(bytes))?);
     }
-    let file = staged.push_mut(Staged::new(&checkpoint)?).file();
-    write_checkpoint(&description, &weights, CheckpointWriter::new(BufWriter::new(file)), &checkpoint)?;
-    // A full disk may show only now, and must do so before any file has its name.
-    file.sync_all().map_err(Error::io(&checkpoint))?;
+    let file = staged.push_mut(Staged::new(&checkpoint)?);
+    write_checkpoint(&description, &weights, CheckpointWriter::new(file.file()), &checkpoint)?;
+    // No file has its name before all are whole.
+    file.sync()?;
     staged.into_iter().try_for_each(Staged::commit)?;
     Ok(paths)
 }
@@ -77,7 +76,7 @@ fn beyond_fairseq(config: &Config) -> Option<String> {
 fn write_checkpoint(
     description: &Description,
     source: &TensorFile,
-    mut writer: CheckpointWriter<BufWriter<&fs::File>>,
+    mut writer: CheckpointWriter<&fs::File>,
     path: &Path,
 ) -> Result<()> {
     let config = &description.config;
@@ -108,8 +107,7 @@ fn write_checkpoint(
             add(weights.tensor_name(Field::Bias), &weights.file_shape(Field::Bias), &read(Field::Bias)?)?;
         }
     }
-    let folder = path::absolute(path.with_file_name("")).map_err(Error::io(path))?;
-    writer.finish(&checkpoint(description, tensors, &folder)).map_err(Error::io(path))
+    writer.finish(&checkpoint(description, tensors)).map_err(Error::io(path))
 }
 
 /// `matrix` is in its file's layout.
@@ -133,8 +131,8 @@ fn give_zero_rows_a_direction(weights: &Weights, matrix: &mut [f32], gains: &[f3
     gains
 }
 
-/// The settings are those of `fairseq-train`, with `folder` as the place of the dictionary.
-fn checkpoint(description: &Description, tensors: Vec<(String, Object)>, folder: &Path) -> Object {
+/// The settings are those of `fairseq-train`. The dictionary is in the working directory, unless `data` is overridden.
+fn checkpoint(description: &Description, tensors: Vec<(String, Object)>) -> Object {
     let Config { embed, layers, cutoffs, .. } = &description.config;
     let text = |text: &str| Object::Text(text.to_owned());
     let cutoffs: Vec<String> = cutoffs.iter().map(usize::to_string).collect();
@@ -145,7 +143,7 @@ fn checkpoint(description: &Description, tensors: Vec<(String, Object)>, folder:
     let settings = named([
         ("arch", text("fconv_lm")),
         ("task", text("language_modeling")),
-        ("data", text(&folder.to_string_lossy())),
+        ("data", text(".")),
         ("criterion", text(criterion)),
         ("optimizer", text("nag")),
         ("lr_scheduler", text("fixed")),

@@ -93,8 +93,17 @@ impl Description {
 
     /// Maps the weights in `folder`, and checks that they are whole and this model's.
     pub(crate) fn open_weights(&self, folder: &Path) -> Result<TensorFile> {
+        self.own_weights(folder, TensorFile::open)
+    }
+
+    /// The same for a copy of them in memory.
+    pub(super) fn read_weights(&self, folder: &Path) -> Result<TensorFile> {
+        self.own_weights(folder, TensorFile::read)
+    }
+
+    fn own_weights(&self, folder: &Path, open: fn(&Path) -> Result<TensorFile>) -> Result<TensorFile> {
         let path = folder.join(WEIGHTS);
-        let file = TensorFile::open(&path)?;
+        let file = open(&path)?;
         let is_other_shape = |note: &String| serde_json::from_str::<Config>(note).ok().as_ref() != Some(&self.config);
         if file.notes.get(SHAPE_NOTE).is_some_and(is_other_shape) {
             return Err(Error::file(&path, format!("was saved with another shape than the one in {CONFIG}")));

@@ -53,6 +53,7 @@ pub struct Model {
     engine: Mutex<Engine>,
     /// Where the weights came from, and the engine's version for which that holds.
     provenance: (Provenance, u64),
+    checksum: Option<String>,
 }
 
 /// Where a model's weights came from, which decides how a run starts from them.
@@ -78,10 +79,7 @@ impl Model {
         Ok(Model::around(engine, description, Provenance::New))
     }
 
-    /// Opens a folder written by [`Model::save`], by training or by importing.
-    ///
-    /// On the CPU the weights stay in their file until they are changed. The file may be replaced or deleted meanwhile,
-    /// but once something writes into it, the model returns errors.
+    /// Opens a folder written by [`Model::save`], by training or by importing. The model then depends on no file.
     pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Model> {
         Model::load_described(Description::open(&folder)?, folder, options)
     }
@@ -89,15 +87,15 @@ impl Model {
     /// As [`Model::load`], for a caller that has opened the folder's description to check its input first.
     pub fn load_described(description: Description, folder: impl AsRef<Path>, options: &Options) -> Result<Model> {
         let _limit = Limit::new(options.threads)?;
-        let weights = Arc::new(description.open_weights(folder.as_ref())?);
+        let weights = Arc::new(description.read_weights(folder.as_ref())?);
         let mut engine = Engine::blank(description.network()?, options)?;
-        let is_frozen = weights.can_stay_mapped() && engine.freeze(&(weights.clone() as _));
+        let is_frozen = weights.is_aligned() && engine.freeze(&(weights.clone() as _));
         if !is_frozen {
             for (name, shape) in engine.network().parameters() {
                 engine.write(Store::Values, &name, &shape, &weights.values(&name)?)?;
             }
         }
-        Ok(Model::around(engine, description, Provenance::Loaded))
+        Ok(Model { checksum: Some(weights.identity()), ..Model::around(engine, description, Provenance::Loaded) })
     }
 
     /// A model of zeros for a run, which draws its weights or restores them.
@@ -107,7 +105,7 @@ impl Model {
     }
 
     fn around(engine: Engine, description: Description, provenance: Provenance) -> Model {
-        Model { description, provenance: (provenance, engine.version()), engine: Mutex::new(engine) }
+        Model { description, provenance: (provenance, engine.version()), engine: Mutex::new(engine), checksum: None }
     }
 
     /// Writes the model to `folder`, which is made if need be. An earlier save of the same shape and vocabulary is
@@ -116,6 +114,11 @@ impl Model {
         let mut engine = self.lock();
         let _limit = engine.limit_threads()?;
         self.description.save(folder.as_ref(), |name| engine.parameter(name))
+    }
+
+    /// The checksum of the weights that were loaded, by which another process can tell that it has loaded the same.
+    pub fn loaded_checksum(&self) -> Option<&str> {
+        self.checksum.as_deref()
     }
 
     /// The model's shape.

@@ -3,11 +3,10 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Seek;
+use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 use safetensors::tensor::{Dtype, Metadata, SafeTensors, TensorInfo};
 use serde_json::{Map, json};
 use xxhash_rust::xxh3::xxh3_64;
@@ -31,12 +30,9 @@ const CHECKSUM: &str = "gcnn_checksum_1";
 /// Threads hash blocks of this size, so that checking a file takes about as long as touching its pages.
 const BLOCK_BYTES: usize = 1 << 20;
 
-/// A mapped file whose checksum matches, or that another program wrote.
+/// A file whose checksum matches, or that another program wrote.
 pub(crate) struct TensorFile {
     path: PathBuf,
-    file: File,
-    /// What [`stamp`] gave before the file was read.
-    stamp: (u64, Option<SystemTime>),
     map: Mmap,
     data_start: usize,
     header: Metadata,
@@ -71,18 +67,32 @@ impl TensorFile {
         staged.commit()
     }
 
+    /// Maps a file that is needed only for a moment.
     pub fn open(path: &Path) -> Result<TensorFile> {
-        let file = File::open(path).map_err(Error::io(path))?;
-        let stamp = stamp(&file, path)?;
         // SAFETY: gcnn replaces such a file and never writes into one, and nobody else may while it is mapped.
-        let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
+        TensorFile::check(path, |file| unsafe { Mmap::map(&file) })
+    }
+
+    /// Copies a file into memory, so that nothing that happens to it later matters.
+    pub fn read(path: &Path) -> Result<TensorFile> {
+        TensorFile::check(path, |mut file| {
+            let mut copy = MmapMut::map_anon(file.metadata()?.len() as usize)?;
+            // With small pages, their faults would take longer than the copying.
+            #[cfg(target_os = "linux")]
+            let _ = copy.advise(memmap2::Advice::HugePage);
+            file.read_exact(&mut copy)?;
+            copy.make_read_only()
+        })
+    }
+
+    fn check(path: &Path, bytes: impl FnOnce(File) -> io::Result<Mmap>) -> Result<TensorFile> {
+        let map = File::open(path).and_then(bytes).map_err(Error::io(path))?;
         let (length, header) = SafeTensors::read_metadata(&map)
             .map_err(|cause| Error::file(path, format!("is truncated or damaged: {cause}")))?;
         let mut notes: Notes = header.metadata().clone().into_iter().flatten().collect();
         let stored = notes.remove(CHECKSUM);
         let data_start = size_of::<u64>() + length;
-        let file =
-            TensorFile { path: path.to_owned(), file, stamp, map, data_start, header, notes, checksum: stored.clone() };
+        let file = TensorFile { path: path.to_owned(), map, data_start, header, notes, checksum: stored.clone() };
         // Other programs write no checksum, and none of our notes.
         if stored.is_none() && file.notes.keys().any(|key| key.starts_with(NOTE_PREFIX)) {
             return Err(Error::file(path, format!("is damaged or was edited: it has lost its {CHECKSUM}")));
@@ -95,6 +105,11 @@ impl TensorFile {
             }
         }
         Ok(file)
+    }
+
+    /// The checksum or, of another program's file, one of all its bytes.
+    pub fn identity(&self) -> String {
+        self.checksum.clone().unwrap_or_else(|| format!("{:016x}", hash(&self.map)))
     }
 
     /// Refuses a file that does not hold exactly these tensors.
@@ -116,12 +131,12 @@ impl TensorFile {
         })
     }
 
-    /// Whether every tensor can be read in place. Windows would not let a save replace a file that is mapped.
-    pub fn can_stay_mapped(&self) -> bool {
+    /// Whether every tensor can be read in place.
+    pub fn is_aligned(&self) -> bool {
         let is_in_place = |info: &TensorInfo| {
             info.dtype == Dtype::F32 && bytemuck::try_cast_slice::<u8, f32>(self.bytes(info.data_offsets)).is_ok()
         };
-        cfg!(unix) && self.header.tensors().into_values().all(is_in_place)
+        self.header.tensors().into_values().all(is_in_place)
     }
 
     fn bytes(&self, (start, end): (usize, usize)) -> &[u8] {
@@ -129,25 +144,12 @@ impl TensorFile {
     }
 }
 
-/// This is only for a file that [can stay mapped](TensorFile::can_stay_mapped), and whose shapes were checked.
+/// This is only for a file that [is aligned](TensorFile::is_aligned), and whose shapes were checked.
 impl StoredWeights for TensorFile {
     fn tensor(&self, name: &str) -> &[f32] {
         let info = self.header.info(name).expect("the file has each of the network's parameters");
         bytemuck::cast_slice(self.bytes(info.data_offsets))
     }
-
-    fn check_unchanged(&self) -> Result<()> {
-        if stamp(&self.file, &self.path)? == self.stamp {
-            return Ok(());
-        }
-        Err(Error::file(&self.path, "was written to while the model was in use: load it again"))
-    }
-}
-
-/// The length and the time of change, one of which any write alters.
-fn stamp(file: &File, path: &Path) -> Result<(u64, Option<SystemTime>)> {
-    let metadata = file.metadata().map_err(Error::io(path))?;
-    Ok((metadata.len(), metadata.modified().ok()))
 }
 
 /// Names the first difference between the tensors `found` in a file and those that a model needs.

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 /// The longest stretch without a space, which cannot go in pieces. All limits are in bytes of UTF-8.
 const MAX_WORD_BYTES: usize = 16 << 20;
 /// The longest line that is held in memory at once, as a JSON record is.
-const MAX_WHOLE_LINE_BYTES: usize = 64 << 20;
+pub(super) const MAX_WHOLE_LINE_BYTES: usize = 64 << 20;
 /// The longest line. It ends a stream that never sends a line break.
 const MAX_LINE_BYTES: usize = 1 << 30;
 
@@ -32,6 +32,8 @@ pub(crate) struct LineReader {
     piece: String,
     starts_line: bool,
     ends_line: bool,
+    /// Why the line is not text, in the words that follow "line N". The piece then has U+FFFD for any bad bytes.
+    pub(super) fault: Option<String>,
     /// What has been read of the line beyond that piece.
     ahead: Vec<u8>,
     /// The bytes of the line up to the end of that piece.
@@ -46,21 +48,16 @@ impl LineReader {
         if path == Path::new(STDIN) {
             return LineReader::new(Path::new("stdin"), io::stdin());
         }
-        LineReader::open_through(path, |file| source::decode(Box::new(file)).map_err(Error::io(path)))
-    }
-
-    /// Opens a file of token ids, which `spell` turns into text.
-    pub(super) fn open_ids(path: &Path, spell: impl FnOnce(File) -> Result<Source>) -> Result<LineReader> {
-        Ok(LineReader { is_from_ids: true, ..LineReader::open_through(path, spell)? })
-    }
-
-    /// Opens a file that `convert` turns into UTF-8.
-    fn open_through(path: &Path, convert: impl FnOnce(File) -> Result<Source>) -> Result<LineReader> {
         let failed = Error::io(path);
         let source = File::open(path).map_err(&failed)?;
         let is_regular = source.metadata().map_err(&failed)?.is_file();
         let file = is_regular.then(|| source.try_clone()).transpose().map_err(&failed)?;
-        Ok(LineReader::of_utf8(path, convert(source)?, file))
+        Ok(LineReader::of_utf8(path, source::decode(Box::new(source)).map_err(&failed)?, file))
+    }
+
+    /// Reads the `text` that the token ids at `path` spell.
+    pub(super) fn of_ids(path: &Path, text: Source) -> LineReader {
+        LineReader { is_from_ids: true, ..LineReader::of_utf8(path, text, None) }
     }
 
     /// Reads from `source`, which errors call `name`.
@@ -78,6 +75,7 @@ impl LineReader {
             piece: String::new(),
             starts_line: true,
             ends_line: true,
+            fault: None,
             ahead: Vec::new(),
             line_bytes: 0,
             line_number: 0,
@@ -91,7 +89,12 @@ impl LineReader {
             return Ok(None);
         }
         self.complete_line()?;
+        self.check_is_text()?;
         Ok(Some(&self.piece))
+    }
+
+    pub(super) fn check_is_text(&self) -> Result<()> {
+        self.fault.as_ref().map_or(Ok(()), |fault| Err(self.error(fault)))
     }
 
     /// Reads the next [`LineReader::piece`]. Returns false at the end.
@@ -104,6 +107,7 @@ impl LineReader {
         if self.starts_line {
             self.line_number += 1;
             self.line_bytes = 0;
+            self.fault = None;
         }
         self.ends_line = self.read_piece(&mut bytes)?;
         if bytes.is_empty() {
@@ -113,13 +117,14 @@ impl LineReader {
             bytes.pop();
         }
         if !self.is_from_ids {
-            self.check_is_text(&bytes)?;
+            self.check_controls(&bytes)?;
         }
         self.check_length(&bytes)?;
-        self.piece = String::from_utf8(bytes).map_err(|cause| {
+        self.piece = String::from_utf8(bytes).unwrap_or_else(|cause| {
             let at = self.line_bytes + cause.utf8_error().valid_up_to() + 1;
-            self.error(format!("is not UTF-8 (at byte {at})"))
-        })?;
+            self.fault.get_or_insert(format!("is not UTF-8 (at byte {at})"));
+            String::from_utf8_lossy(cause.as_bytes()).into_owned()
+        });
         self.line_bytes += self.piece.len();
         Ok(true)
     }
@@ -144,9 +149,11 @@ impl LineReader {
         }
     }
 
-    fn check_is_text(&mut self, piece: &[u8]) -> Result<()> {
+    fn check_controls(&mut self, piece: &[u8]) -> Result<()> {
         if memchr::memchr(0, piece).is_some() {
-            return Err(self.error("holds a NUL: the file is not text, or is UTF-16 without a byte-order mark"));
+            self.fault = Some("holds a NUL: the file is not text, or is UTF-16 without a byte-order mark".into());
+            // One damaged record can be passed over, but a file that starts so is of another kind.
+            return if self.line_number == 1 { self.check_is_text() } else { Ok(()) };
         }
         // A stray CR is whitespace, as web text needs. But a text whose lines end with CR would be misread as one line.
         let is_first = self.line_number == 1 && self.starts_line;
@@ -158,6 +165,7 @@ impl LineReader {
 
     fn check_length(&self, piece: &[u8]) -> Result<()> {
         if piece.len() > MAX_WORD_BYTES {
+            self.check_is_text()?;
             let limit = MAX_WORD_BYTES >> 20;
             return Err(self.error(format!("is longer than the limit of {limit} MiB for text without a space")));
         }
@@ -193,7 +201,16 @@ impl LineReader {
 
     /// The piece last read.
     pub(super) fn piece(&self) -> Piece<'_> {
-        Piece { text: &self.piece, starts_line: self.starts_line, ends_line: self.ends_line }
+        Piece { text: &self.piece, starts_line: self.starts_line, ends_line: self.ends_line, starts_document: false }
+    }
+
+    /// The text of a file that no line has been read of.
+    pub(super) fn into_text(self) -> (BufReader<Source>, Option<File>) {
+        (self.text, self.file)
+    }
+
+    pub fn name(&self) -> &Path {
+        &self.name
     }
 
     /// What has arrived and is not yet read.
@@ -203,7 +220,7 @@ impl LineReader {
 
     /// Whether the next line is sure to come without waiting for a writer. For a regular file it always is.
     pub fn line_is_ready(&self) -> bool {
-        self.file.is_some() || self.buffered().contains(&b'\n')
+        self.file.is_some() || self.is_from_ids || self.buffered().contains(&b'\n')
     }
 
     /// An error that reads "FILE: line N `problem`", about the line last read.
@@ -212,19 +229,23 @@ impl LineReader {
     }
 
     fn read_error(&self, cause: io::Error) -> Error {
+        let cause = match cause.downcast::<Error>() {
+            Ok(of_ids) => return of_ids,
+            Err(cause) => cause,
+        };
         let cause = io::Error::new(cause.kind(), format!("{cause}, at line {}", self.line_number));
         Error::io(&self.name)(cause)
-    }
-
-    /// The error for a file in which no word was found.
-    pub fn empty_error(&self) -> Error {
-        Error::file(&self.name, "is empty: it holds no words")
     }
 
     /// How far reading has come: in a regular file's own bytes, and otherwise in bytes of text.
     pub fn bytes_read(&self) -> u64 {
         self.file.as_ref().and_then(|mut file| file.stream_position().ok()).unwrap_or(self.text_bytes)
     }
+}
+
+/// The error for a file in which no word was found.
+pub(crate) fn empty_error(path: &Path) -> Error {
+    Error::file(path, "is empty: it holds no words")
 }
 
 #[cfg(test)]

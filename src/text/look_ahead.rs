@@ -42,7 +42,7 @@ impl LookAhead {
         let vocabulary = &self.vocabulary;
         let mut ids = Vec::new();
         let mut unknown_words = Vec::new();
-        vocabulary.encode_text(letters, true, &mut ids, |at, word| {
+        vocabulary.cut_into(&vocabulary.with_known_quotes(letters), true, &mut ids, |at, word| {
             unknown_words.push((at, composed(word).into_owned()));
         });
         let Some((&last, finished)) = ids.split_last() else { return 0.0 };

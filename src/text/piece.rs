@@ -12,11 +12,13 @@ pub(crate) struct Piece<'a> {
     pub text: &'a str,
     pub starts_line: bool,
     pub ends_line: bool,
+    /// Whether it is the first of a record, which nothing before it bears on.
+    pub starts_document: bool,
 }
 
 impl<'a> Piece<'a> {
     pub fn whole(line: &'a str) -> Piece<'a> {
-        Piece { text: line, starts_line: true, ends_line: true }
+        Piece { text: line, starts_line: true, ends_line: true, starts_document: false }
     }
 
     /// The pieces of the lines of `text`. A line break at its end starts no further line, and an empty text is one
@@ -37,7 +39,12 @@ impl<'a> Piece<'a> {
             });
             let text = &rest[..cut.unwrap_or(rest.len())];
             unread = cut.map(|cut| &rest[cut..]);
-            Some(Piece { text, starts_line: rest.len() == line.len(), ends_line: cut.is_none() })
+            Some(Piece {
+                text,
+                starts_line: rest.len() == line.len(),
+                ends_line: cut.is_none(),
+                starts_document: false,
+            })
         })
     }
 
@@ -111,7 +118,7 @@ mod tests {
         ] {
             assert_eq!(Piece::whole(line).without_markers().text, expected);
         }
-        let middle = Piece { text: " <s> a </s>", starts_line: false, ends_line: false };
+        let middle = Piece { text: " <s> a </s>", starts_line: false, ends_line: false, starts_document: false };
         assert_eq!(middle.without_markers(), middle);
     }
 

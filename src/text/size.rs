@@ -2,17 +2,17 @@
 
 use std::f64::consts::LN_2;
 use std::iter;
-use std::ops::AddAssign;
+use std::ops::{AddAssign, SubAssign};
 
 use serde::{Deserialize, Serialize};
 
-use super::piece::Piece;
 use super::tokenizer::composed;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct TextSize {
-    /// Bytes of UTF-8 in NFC. A line's end and any whitespace character are one byte, however they were saved.
+    /// Bytes of UTF-8 in NFC. A line's end and any whitespace character are one byte, however they were saved. A
+    /// vocabulary takes off what its tokens do not pay for.
     pub bytes: u64,
     /// Whatever stands between whitespace, and each line's end, as the benchmarks count words.
     pub words: u64,
@@ -25,21 +25,15 @@ impl TextSize {
         let bytes = text.as_bytes();
         let first_word = bytes.first().is_some_and(|&byte| !is_space(byte));
         let mut size = TextSize { bytes: bytes.len() as u64, words: first_word.into() };
-        // Sums in one byte, over chunks short enough for that, compile to wide vector instructions.
-        for (chunk, next) in bytes.chunks(127).zip(bytes.get(1..).unwrap_or_default().chunks(127)) {
-            let starts = chunk.iter().zip(next).map(|(&byte, &next)| u8::from(is_space(byte) & !is_space(next)));
-            size.words += u64::from(starts.sum::<u8>());
-        }
+        size.words += count_pairs(bytes, |byte, next| is_space(byte) & !is_space(next));
         size.words += memchr::memchr_iter(b'\n', bytes).count() as u64;
         non_ascii_words(text).fold(size, TextSize::corrected_for)
     }
 
-    pub fn of_piece(piece: Piece) -> TextSize {
-        let mut size = TextSize::of(piece.text);
-        if piece.ends_line {
-            size += TextSize::LINE_END;
-        }
-        size
+    /// The size for a model to which all spacing is the same. A run of it is one byte.
+    pub fn with_free_spacing(text: &str) -> TextSize {
+        let size = TextSize::of(text);
+        TextSize { bytes: size.bytes - repeated_spaces(text), ..size }
     }
 
     /// `self` has measured `word` as though it were ASCII. That is right unless it has wide spaces or loose accents.
@@ -67,6 +61,32 @@ impl AddAssign for TextSize {
         self.bytes += other.bytes;
         self.words += other.words;
     }
+}
+
+impl SubAssign for TextSize {
+    fn sub_assign(&mut self, other: TextSize) {
+        self.bytes = self.bytes.saturating_sub(other.bytes);
+        self.words = self.words.saturating_sub(other.words);
+    }
+}
+
+/// How many whitespace characters of `text` follow another within a line.
+pub(super) fn repeated_spaces(text: &str) -> u64 {
+    if non_ascii_words(text).any(|word| word.contains(char::is_whitespace)) {
+        let spaces = || text.chars().map(|character| character.is_whitespace() && character != '\n');
+        return spaces().zip(spaces().skip(1)).filter(|&(first, second)| first && second).count() as u64;
+    }
+    count_pairs(text.as_bytes(), |byte, next| is_space(byte) & is_space(next) & (byte != b'\n') & (next != b'\n'))
+}
+
+/// How many bytes `matches` holds for, with the next.
+#[inline]
+fn count_pairs(bytes: &[u8], matches: impl Fn(u8, u8) -> bool) -> u64 {
+    // Sums in one byte, over chunks short enough for that, compile to wide vector instructions.
+    let chunks = bytes.chunks(127).zip(bytes.get(1..).unwrap_or_default().chunks(127));
+    let count =
+        |(chunk, next): (&[u8], &[u8])| chunk.iter().zip(next).map(|(&a, &b)| u8::from(matches(a, b))).sum::<u8>();
+    chunks.map(count).map(u64::from).sum()
 }
 
 fn is_space(byte: u8) -> bool {
@@ -111,6 +131,9 @@ mod tests {
             let bytes = text.nfc().map(|character| if character.is_whitespace() { 1 } else { character.len_utf8() });
             let words = text.split_whitespace().count() + text.matches('\n').count();
             assert_eq!(TextSize::of(&text), TextSize { bytes: bytes.sum::<usize>() as u64, words: words as u64 });
+            let runs = text.split(|character: char| character == '\n' || !character.is_whitespace());
+            let repeats: usize = runs.map(|run| run.chars().count().saturating_sub(1)).sum();
+            assert_eq!(repeated_spaces(&text), repeats as u64);
         }
     }
 }

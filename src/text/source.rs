@@ -6,8 +6,6 @@ use bzip2::read::MultiBzDecoder;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use lzma_rust2::XzReader;
-use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
-use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 pub(super) type Source = Box<dyn Read + Send>;
 
@@ -16,12 +14,14 @@ const TAR_SIGNATURE_AT: usize = 257;
 const HEAD_BYTES: u64 = TAR_SIGNATURE_AT as u64 + 8;
 /// Four times what `xz -9` needs.
 const MAX_XZ_MEMORY_KIB: u32 = 260 << 10;
+/// Reddit's dumps and other large corpora are written with `zstd --long=31`, which is the format's largest window.
+const MAX_ZSTD_WINDOW_LOG: u32 = 31;
 
 /// The text in `source`, without a byte-order mark. The content decides how it is read, not the name.
 pub(super) fn decode(source: Source) -> io::Result<Source> {
     let (mut head, mut source) = peek(source)?;
     if let Some(compression) = Compression::of(&head) {
-        let decoder = compression.decoder(source);
+        let decoder = compression.decoder(source)?;
         (head, source) = peek(Box::new(Decompressed { decoder, compression }))?;
     }
     if let Some(problem) = foreign_format(&head) {
@@ -31,6 +31,9 @@ pub(super) fn decode(source: Source) -> io::Result<Source> {
     // byte-order mark starts at 0xef or above, so other text can do without it.
     if head.first().is_none_or(|&byte| byte < 0xef) {
         return Ok(source);
+    }
+    if head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff") {
+        source = Box::new(WholePairs { source, is_odd: false });
     }
     Ok(Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)))
 }
@@ -50,6 +53,11 @@ fn peek(source: Source) -> io::Result<(Vec<u8>, Source)> {
     Ok((head, Box::new(io::Cursor::new(arrived).chain(source.into_inner()))))
 }
 
+/// A sentence could start with these letters, but would not go on with control characters.
+pub(super) fn is_parquet(head: &[u8]) -> bool {
+    head.starts_with(b"PAR1") && head.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace())
+}
+
 /// What is wrong with a file that starts with `head`, if it has a format that corpora come in and that is not read.
 fn foreign_format(head: &[u8]) -> Option<&'static str> {
     let tar_signature = head.get(TAR_SIGNATURE_AT..).unwrap_or_default();
@@ -59,11 +67,10 @@ fn foreign_format(head: &[u8]) -> Option<&'static str> {
     if Compression::of(head).is_some() {
         return Some("is compressed twice; decompress it once");
     }
-    // A sentence could start with these letters, but would not go on with control characters.
-    if head.starts_with(b"PAR1") && head.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
-        return Some("is a Parquet file; convert it to JSON Lines, as pandas' to_json does with lines=True");
+    if is_parquet(head) {
+        return Some("is a Parquet file, which is read from its end; name the file itself, and do not compress it");
     }
-    let arrow = "is an Arrow file; convert it to JSON Lines, as the to_json of Hugging Face's datasets does";
+    let arrow = "is an Arrow file; convert it to Parquet, as the to_parquet of Hugging Face's datasets does";
     let signatures: [(&[u8], &str); 9] = [
         (b"PK\x03\x04", "is a zip archive; unpack it, and name the files inside"),
         (b"7z\xbc\xaf\x27\x1c", "is a 7-Zip archive; unpack it, and name the files inside"),
@@ -71,7 +78,7 @@ fn foreign_format(head: &[u8]) -> Option<&'static str> {
         (b"\x04\x22\x4d\x18", "is compressed with LZ4; decompress it first"),
         (b"ARROW1\0", arrow),
         (b"\xff\xff\xff\xff", arrow),
-        (b"\x93NUMPY", "is a NumPy array; write its ids to a .bin, with astype('uint16').tofile"),
+        (b"\x93NUMPY", "is a NumPy array; name it .npy to have its token ids read"),
         (b"SQLite format 3\0", "is an SQLite database; export its text as JSON Lines"),
         (b"%PDF-", "is a PDF; extract its text, as pdftotext does"),
     ];
@@ -102,13 +109,17 @@ impl Compression {
     }
 
     /// Each decoder goes on after the first frame, since files get concatenated.
-    fn decoder(self, source: Source) -> Source {
-        match self {
+    fn decoder(self, source: Source) -> io::Result<Source> {
+        Ok(match self {
             Compression::Gzip => Box::new(MultiGzDecoder::new(source)),
-            Compression::Zstd => Box::new(ZstdFrames { source: BufReader::new(source), frame: None }),
+            Compression::Zstd => {
+                let mut decoder = zstd::Decoder::new(source)?;
+                decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+                Box::new(decoder)
+            }
             Compression::Xz => Box::new(XzReader::new_mem_limit(BufReader::new(source), true, MAX_XZ_MEMORY_KIB)),
             Compression::Bzip2 => Box::new(MultiBzDecoder::new(source)),
-        }
+        })
     }
 
     fn name(self) -> &'static str {
@@ -140,56 +151,19 @@ impl Read for Decompressed {
     }
 }
 
-/// The library's own reader stops after one frame, and ignores checksums.
-struct ZstdFrames {
-    source: BufReader<Source>,
-    frame: Option<FrameDecoder>,
+/// Refuses UTF-16 that ends with half of a unit, which the decoder would take for U+FFFD.
+struct WholePairs {
+    source: Source,
+    is_odd: bool,
 }
 
-impl ZstdFrames {
-    /// The next frame that holds text, or `None` at the end of the file.
-    fn next_frame(&mut self) -> io::Result<Option<FrameDecoder>> {
-        while !self.source.fill_buf()?.is_empty() {
-            let mut frame = FrameDecoder::new();
-            match frame.init(&mut self.source) {
-                Ok(()) => return Ok(Some(frame)),
-                Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame { length, .. })) => {
-                    let skipped = io::copy(&mut (&mut self.source).take(length.into()), &mut io::sink())?;
-                    if skipped < length.into() {
-                        return Err(io::ErrorKind::UnexpectedEof.into());
-                    }
-                }
-                // zstd itself needs a flag for a window as large as this.
-                Err(cause @ FrameDecoderError::WindowSizeTooBig { .. }) => {
-                    return Err(io::Error::new(io::ErrorKind::OutOfMemory, cause));
-                }
-                Err(cause) => return Err(io::Error::other(cause)),
-            }
-        }
-        Ok(None)
-    }
-}
-
-impl Read for ZstdFrames {
+impl Read for WholePairs {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            if let Some(frame) = &mut self.frame {
-                while frame.can_collect() == 0 && !frame.is_finished() {
-                    let one_block = BlockDecodingStrategy::UptoBlocks(1);
-                    frame.decode_blocks(&mut self.source, one_block).map_err(io::Error::other)?;
-                }
-                if frame.can_collect() > 0 {
-                    return frame.read(buffer);
-                }
-                if frame.get_checksum_from_data().is_some_and(|stored| Some(stored) != frame.get_calculated_checksum())
-                {
-                    return Err(io::Error::other("a frame does not match its checksum"));
-                }
-            }
-            self.frame = self.next_frame()?;
-            if self.frame.is_none() {
-                return Ok(0);
-            }
+        let read = self.source.read(buffer)?;
+        self.is_odd ^= read % 2 == 1;
+        if read == 0 && self.is_odd && !buffer.is_empty() {
+            return Err(io::Error::other("is cut short: its UTF-16 ends in the middle of a character"));
         }
+        Ok(read)
     }
 }

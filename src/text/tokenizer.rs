@@ -101,7 +101,7 @@ impl Tokenizer {
     fn split_line<'a>(self, line: &'a str, starts_line: bool, mut emit: impl FnMut(&'a str)) {
         // Files that were concatenated bring their byte-order marks along.
         let line = line.trim_start_matches('\u{feff}');
-        let mut follows_word = !starts_line;
+        let mut follows_word = !starts_line && line.starts_with(char::is_whitespace);
         for_each_field(line, |mut field| match self.unit {
             Unit::Whitespace | Unit::Bpe | Unit::File => emit(field),
             Unit::Words => {
@@ -219,7 +219,7 @@ fn first_token_bytes(field: &str) -> usize {
 }
 
 /// A fixed list rather than a Unicode category, so that stored vocabularies split text the same way for ever.
-fn is_punctuation(character: char) -> bool {
+pub(crate) fn is_punctuation(character: char) -> bool {
     character.is_ascii_punctuation()
         || matches!(character,
             '¡' | '£' | '¥' | '§' | '«' | '¶' | '»' | '¿' | '€'

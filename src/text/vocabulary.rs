@@ -1,8 +1,13 @@
 //! The words that a model knows, their ids, and the tokenizer that finds them in text.
 
+mod align;
+mod decode;
 mod encode;
 mod export;
+mod habits;
+mod joints;
 pub(super) mod lists;
+mod quotes;
 mod stored;
 
 use std::cmp::Reverse;
@@ -11,6 +16,10 @@ use std::sync::OnceLock;
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+pub(crate) use self::encode::Encoded;
+use self::habits::Habits;
+pub(crate) use self::habits::{Case, spelling_of_markers};
+use self::joints::Joints;
 use super::spelling::Spelling;
 use super::subwords::{Definition, Subwords};
 use super::tokenizer::{MARKERS, Tokenizer, Unit, composed};
@@ -39,9 +48,15 @@ pub struct Vocabulary {
     counts: Vec<u64>,
     tokenizer: Tokenizer,
     subwords: Option<SubwordIds>,
+    /// Whether spacing at the ends of a line is dropped, although the subwords could spell it.
+    trims_lines: bool,
     hash: u64,
-    /// It is learnt when the first unknown word comes.
+    /// The quotation marks that its training text had.
+    quotes: OnceLock<String>,
+    // These follow from the words and their counts, when they are first needed.
     spelling: OnceLock<Spelling>,
+    habits: OnceLock<Habits>,
+    joints: OnceLock<Option<Joints>>,
 }
 
 /// A subword tokenizer, whose ids are in another order than the vocabulary's. The two meet in how a piece is spelled.
@@ -52,6 +67,10 @@ struct SubwordIds {
     ours: Vec<u32>,
     /// The tokenizer's id for each of the vocabulary's.
     theirs: Vec<Option<u32>>,
+    /// For each of the tokenizer's ids, the bytes that it takes beyond the first, if it is a special token.
+    marker_bytes: Vec<u8>,
+    /// Whether more spacing between words, and at the ends of a line, gives more tokens.
+    keeps_spacing: [bool; 2],
 }
 
 #[expect(clippy::len_without_is_empty, reason = "the markers are always there")]
@@ -104,7 +123,7 @@ impl Vocabulary {
     }
 
     /// The subword tokenizer, if there is one.
-    fn subwords(&self) -> Option<&Subwords> {
+    pub(crate) fn subwords(&self) -> Option<&Subwords> {
         self.subwords.as_ref().map(|ids| &ids.subwords)
     }
 
@@ -173,7 +192,9 @@ impl Vocabulary {
         for (&id, &count) in new_ids.iter().zip(seen_counts) {
             counts[id as usize] += count;
         }
-        Ok((Vocabulary::new(table, counts, tokenizer), new_ids))
+        let vocabulary = Vocabulary::new(table, counts, tokenizer);
+        // The words that are left out count too, so that the text is read in the same way the next time.
+        Ok((Vocabulary { quotes: quotes::among(seen.words()).into(), ..vocabulary }, new_ids))
     }
 
     /// Every piece of `subwords`, in the tokenizer's own order and not yet counted.
@@ -193,7 +214,32 @@ impl Vocabulary {
         if let Some(subwords) = self.subwords() {
             ranked = ranked.with_subwords(subwords.clone());
         }
-        Ok((ranked, new_ids))
+        Ok((ranked.trimming_lines(self.trims_lines), new_ids))
+    }
+
+    /// The same ids with the counts of another text.
+    pub(crate) fn recounted(&self, counts: Vec<u64>) -> Vocabulary {
+        // Text must go on being read as the model that this vocabulary is from reads it.
+        let quotes = if self.is_counted() { self.quotes().to_owned().into() } else { OnceLock::new() };
+        Vocabulary { counts, quotes, habits: OnceLock::new(), ..self.clone() }
+    }
+
+    /// A list of words may have come without counts.
+    fn is_counted(&self) -> bool {
+        self.counts[MARKERS.len()..].iter().any(|&count| count > 0)
+    }
+
+    /// The same, and with `trims` for lines whose ends are read without their spacing.
+    pub(crate) fn trimming_lines(self, trims: bool) -> Vocabulary {
+        if !trims || !self.keeps_spacing_at_ends() {
+            return self;
+        }
+        Vocabulary { trims_lines: true, hash: xxh3_64_with_seed(b"trims lines", self.hash), ..self }
+    }
+
+    /// Whether spacing at the ends of a line becomes tokens.
+    pub(crate) fn keeps_spacing_at_ends(&self) -> bool {
+        !self.trims_lines && self.subwords.as_ref().is_some_and(|ids| ids.keeps_spacing[1])
     }
 
     /// Whether this is a list of the pieces of `subwords`, give or take a few strays.
@@ -224,14 +270,37 @@ impl Vocabulary {
         }
         let (Definition::Json(definition) | Definition::SentencePiece(definition)) = subwords.definition();
         let hash = xxh3_64_with_seed(definition.as_bytes(), self.hash);
-        Vocabulary { subwords: Some(SubwordIds { subwords, ours, theirs }), hash, ..self }
+        let beyond_first = |id| {
+            subwords.piece(id).filter(|_| subwords.is_special(id)).map_or(0, |piece| piece.len().saturating_sub(1))
+        };
+        let marker_bytes = (0..subwords.len() as u32).map(|id| beyond_first(id).min(255) as u8).collect();
+        let keeps = |before: &str, after: &str| {
+            let padded = |space: char, count| format!("{before}{}{after}", space.to_string().repeat(count));
+            [' ', '\t', '\u{a0}', '\u{3000}']
+                .into_iter()
+                .all(|space| !subwords.confuses(&padded(space, 2), &padded(space, 5)))
+        };
+        let keeps_spacing = [keeps("a", "a"), keeps("", "a") || keeps("a", "")];
+        let subwords = Some(SubwordIds { subwords, ours, theirs, marker_bytes, keeps_spacing });
+        Vocabulary { subwords, hash, quotes: OnceLock::new(), ..self }
     }
 
     fn new(table: WordTable, counts: Vec<u64>, tokenizer: Tokenizer) -> Vocabulary {
         let mut identity = format!("{}\n{}\n", tokenizer.unit, tokenizer.lowercase);
         identity.extend(table.words().flat_map(|word| [word, "\n"]));
         let hash = xxh3_64(identity.as_bytes());
-        Vocabulary { table, counts, tokenizer, subwords: None, hash, spelling: OnceLock::new() }
+        Vocabulary {
+            table,
+            counts,
+            tokenizer,
+            subwords: None,
+            trims_lines: false,
+            hash,
+            quotes: OnceLock::new(),
+            spelling: OnceLock::new(),
+            habits: OnceLock::new(),
+            joints: OnceLock::new(),
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use super::record::{Origin, RunRecord, StartingModel, absolute, first_difference
 use super::result::RunInfo;
 use super::run::Run;
 use crate::backend::{Device, Kernels, Optimizer, Precision};
-use crate::data::{Dataset, SplitName};
+use crate::data::{Dataset, Mode, SplitName};
 use crate::error::{Conflict, Error, Result};
 use crate::model::{Config, Description, Layers};
 use crate::settings::{Preset, Recipe};
@@ -75,6 +75,19 @@ impl Base {
             Base::Automatic | Base::FineTuned(..) | Base::Like(_) | Base::Preset(_) => {}
         }
         job.shape.check()
+    }
+
+    /// Whether the run will make its vocabulary for lines that each start afresh.
+    pub fn trims_lines(&self, job: &Job) -> bool {
+        let own = match self {
+            Base::Resumed(_, earlier) if earlier.data.has_old_rules() => return false,
+            Base::Resumed(_, earlier) => earlier.recipe.mode,
+            Base::FineTuned(_, model) => model.mode,
+            Base::Like(run) => run.record.recipe.mode,
+            Base::Preset(preset) => preset.recipe().mode,
+            Base::Automatic => Recipe::default().mode,
+        };
+        job.recipe.mode.unwrap_or(own) == Mode::Sentence
     }
 
     /// The text or the prepared folder to train on, unless that is the built-in corpus.

@@ -41,6 +41,8 @@ pub(super) struct Trial<'a> {
     room: &'a Room,
     options: &'a Options,
     team: &'a Arc<Team>,
+    /// It is asked before each step.
+    go_on: &'a dyn Fn() -> Result<()>,
     /// The shape that the time was found to suit, with its speed.
     chosen: Option<(Config, Speed)>,
 }
@@ -63,8 +65,9 @@ impl<'a> Trial<'a> {
         room: &'a Room,
         options: &'a Options,
         team: &'a Arc<Team>,
+        go_on: &'a dyn Fn() -> Result<()>,
     ) -> Trial<'a> {
-        Trial { job, deadline, dataset, room, options, team, chosen: None }
+        Trial { job, deadline, dataset, room, options, team, go_on, chosen: None }
     }
 
     /// Returns `base` with the job's changes, and with as many steps as there is time for. If the size was chosen too, a
@@ -166,6 +169,7 @@ impl<'a> Trial<'a> {
         let mut stepper = Stepper::new(engine.network(), dataset, recipe, team.size)?;
         let mut cursor = Cursor::default();
         let mut submit = |engine: &mut Engine| {
+            (self.go_on)()?;
             let next = stepper.fill(cursor)?;
             // At a rate of zero no step can diverge, and then be skipped and cheap.
             stepper.submit(engine, team, cursor, &recipe.step(0.0))?;

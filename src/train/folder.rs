@@ -14,13 +14,14 @@ use crate::data::Vocabulary;
 use crate::error::{Error, Occupant, Result};
 use crate::model::{Config, Description, WEIGHTS};
 use crate::settings::Recipe;
-use crate::stored::write_json;
+use crate::stored::{read_checked, write_json};
 
 pub(super) const CURVE: &str = "loss.svg";
 pub(super) const METRICS: &str = "metrics.jsonl";
 pub(super) const RESULT: &str = "result.json";
 /// This file is written first, so it marks a folder as a run.
 const RECIPE: &str = "recipe.json";
+const FIRST_CHECKED_VERSION: u32 = 3;
 const LOCK: &str = ".lock";
 
 /// What a run was started as. Format version 1 has no shape and no data.
@@ -37,7 +38,7 @@ impl RecipeFile {
     /// Returns `None` for a folder that has no such file.
     pub fn open(folder: &Path) -> Result<Option<RecipeFile>> {
         let path = folder.join(RECIPE);
-        path.exists().then(|| parse_migrated(&path, &fs::read(&path).map_err(Error::io(&path))?, "")).transpose()
+        path.exists().then(|| parse_migrated(&path, &read_checked(&path, FIRST_CHECKED_VERSION)?, "")).transpose()
     }
 
     /// Returns the run in `folder` as it stood before its first step, if this file says.
@@ -76,9 +77,9 @@ impl RunFolder {
         let lock_path = path.join(LOCK);
         let lock = File::options().append(true).create(true).open(&lock_path).map_err(Error::io(&lock_path))?;
         match lock.try_lock() {
-            Ok(()) => Ok(RunFolder { path: path.to_owned(), lock: Some(lock), created }),
             Err(TryLockError::WouldBlock) => Err(Error::file(path, "is locked: another job is training into it")),
-            Err(TryLockError::Error(cause)) => Err(Error::io(&lock_path)(cause)),
+            // Some file systems have no locks, as Lustre often has not. Nothing then keeps two jobs apart.
+            Ok(()) | Err(TryLockError::Error(_)) => Ok(RunFolder { path: path.to_owned(), lock: Some(lock), created }),
         }
     }
 
@@ -155,7 +156,10 @@ impl RunFolder {
 
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        if self.lock.is_none() || self.is_run() {
+        let Some(lock) = &self.lock else { return };
+        // Closing would not release it while a process that was forked meanwhile lives.
+        let _ = lock.unlock();
+        if self.is_run() {
             return;
         }
         // Failures are ignored, since a folder that someone else has filled meanwhile is to stay.

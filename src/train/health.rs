@@ -7,7 +7,7 @@
 use super::parts::Divider;
 use crate::backend::Engine;
 use crate::data::{Batch, Batches, Cursor};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ranks::Team;
 
 /// The sample is the run's first batches, up to the one that reaches this many targets.
@@ -57,7 +57,10 @@ impl Sample {
         for batch in &self.0 {
             for pass in 0..divider.passes(batch) {
                 divider.fill(batch, team.rank, pass, &mut part);
-                logprob += engine.score(&part)?.into_iter().map(f64::from).sum::<f64>();
+                logprob += match engine.score(&part) {
+                    Err(Error::NotFinite) => f64::NAN,
+                    scores => scores?.into_iter().map(f64::from).sum::<f64>(),
+                };
             }
         }
         let targets: usize = self.0.iter().map(Batch::target_count).sum();

@@ -12,7 +12,7 @@ use super::plan::Plan;
 use super::run::Run;
 use super::signals;
 use crate::backend::{Device, DeviceInfo, Engine, Options, cuda};
-use crate::data::{Progress, SplitName, TextOptions};
+use crate::data::{Flow, Progress, SplitName, TextOptions};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::ranks::{Launch, Membership, Team};
@@ -126,15 +126,17 @@ impl Job {
     }
 
     /// Reads the text and chooses the shape and the recipe, as `gcnn train --dry-run` does. It writes nothing.
-    pub fn plan(&self, mut progress: impl FnMut(Progress)) -> Result<Plan> {
+    pub fn plan<F: Flow>(&self, mut progress: impl FnMut(Progress) -> F) -> Result<Plan> {
         let _limit = Limit::new(self.options.threads)?;
         let run = self.resumed_folder()?.map(|folder| Run::follow(folder.to_owned())).transpose()?;
-        Plan::new(self, self.options.clone(), run.as_ref(), &Team::alone(), Instant::now(), &mut progress)
+        Plan::new(self, self.options.clone(), run.as_ref(), &Team::alone(), Instant::now(), &mut |read| {
+            progress(read).into_result()
+        })
     }
 
     /// Claims the folder, meets any other ranks, makes the [plan](Job::plan), checks that it fits in memory, and makes
     /// the model. An error leaves nothing behind. Only rank 0 calls `progress`.
-    pub fn prepare(&self, mut progress: impl FnMut(Progress)) -> Result<Ready> {
+    pub fn prepare<F: Flow>(&self, mut progress: impl FnMut(Progress) -> F) -> Result<Ready> {
         let start = Instant::now();
         let _limit = Limit::new(self.options.threads)?;
         let resumes = self.resumed_folder()?.is_some();
@@ -151,7 +153,7 @@ impl Job {
         let set_up = || {
             let folder = team.broadcast(claimed.as_ref().map(|run| run.folder().as_os_str().to_owned()))?;
             let run = claimed.map_or_else(|| Run::follow(folder.into()), Ok)?;
-            let progress = if leads { &mut progress as &mut dyn FnMut(_) } else { &mut |_| {} };
+            let progress = &mut |read| if leads { progress(read).into_result() } else { Ok(()) };
             let plan = Plan::new(self, options, resumes.then_some(&run), team, start, progress)?;
             check_fit(&plan.room, &plan.description().network()?, &plan.dataset, plan.recipe(), team.size)?;
             let model = match plan.starting_model() {

@@ -91,7 +91,7 @@ impl Metrics {
 
     pub fn sync(&self) -> Result<()> {
         self.events.sync()?;
-        self.file.sync_data().map_err(Error::io(&self.path))
+        crate::atomic::sync(&self.file, &self.path)
     }
 
     fn append(&mut self, record: &impl Serialize) -> Result<()> {

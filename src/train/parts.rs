@@ -33,7 +33,7 @@ impl Divider {
             (Order::Lanes { .. }, _) => {
                 let mut first = Batch::new();
                 batches.fill(Cursor::default(), &mut first)?;
-                Cut::Lanes { count: first.segments.len() }
+                Cut::Lanes { count: first.lanes.len() }
             }
             (_, Some(context)) => Cut::Rows { overlap: context - 1 },
             (_, None) => Cut::Segments,
@@ -58,21 +58,27 @@ impl Divider {
         lanes.start.min(live)..lanes.end.min(live)
     }
 
-    /// Fills `part`, and returns the segments that it has whole. A part with nothing to do gets one row without a
+    /// Fills `part`, and returns its lanes. A part with nothing to do gets one row without a
     /// target, since its rank must still take part in the step.
     pub fn fill(&self, batch: &Batch, rank: usize, pass: usize, part: &mut Batch) -> Range<usize> {
         let passes = self.passes(batch);
-        let live = batch.segments.len();
+        let live = batch.lanes.len();
         let own = |total| share(total, rank * passes + pass, self.ranks * passes);
         let first_from = |row: usize| batch.segments.partition_point(|segment| segment.rows.start < row);
         let rows = own(batch.rows());
+        let mut lanes = 0..0;
         let whole = match self.cut {
             Cut::Rows { .. } => 0..0,
             Cut::Segments => first_from(rows.start)..first_from(rows.end),
-            Cut::Lanes { count } => own(count).start.min(live)..own(count).end.min(live),
+            Cut::Lanes { count } => {
+                lanes = own(count).start.min(live)..own(count).end.min(live);
+                let first_of =
+                    |lane: usize| batch.lanes.get(lane).map_or(batch.segments.len(), |lane| lane.segments.start);
+                first_of(lanes.start)..first_of(lanes.end)
+            }
         };
         part.clear();
-        for segment in &batch.segments[whole.clone()] {
+        for segment in &batch.segments[whole] {
             copy(batch, segment, segment.rows.clone(), 0, part);
         }
         if let Cut::Rows { overlap } = self.cut {
@@ -86,7 +92,7 @@ impl Divider {
         if part.rows() == 0 {
             part.push_at(0, &[Vocabulary::EOS], &[]);
         }
-        whole
+        lanes
     }
 }
 

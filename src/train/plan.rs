@@ -1,5 +1,6 @@
 //! What a job will train: its base with its changes, on its data.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -43,7 +44,7 @@ impl Plan {
         run: Option<&Run>,
         team: &Arc<Team>,
         start: Instant,
-        progress: &mut dyn FnMut(Progress),
+        progress: &mut dyn FnMut(Progress) -> Result<()>,
     ) -> Result<Plan> {
         let base = Base::of(job, run)?;
         base.check(job)?;
@@ -57,18 +58,34 @@ impl Plan {
         let saved = run.and_then(Run::saved);
         let data = base.data(job);
         let reading = how_to_read(job, &base, &origin, saved.is_some())?;
+        let mut last_read = Progress::default();
         let dataset = match &reading {
-            Some(reading) => Dataset::temporary(reading, progress)?,
+            Some(reading) => Dataset::temporary(reading, |read| {
+                last_read = read;
+                progress(read)
+            })?,
             None => data.map_or_else(Dataset::built_in, Dataset::open)?,
         };
         let mut from = saved.or(earlier).cloned();
         let rereads =
             from.iter_mut().filter(|_| reading.is_some()).try_fold(false, |_, from| from.follow_new_rules(&dataset))?;
         check_data(job, &base, from.as_ref(), &dataset)?;
+        if reading.is_none()
+            && earlier.is_none()
+            && origin.init.is_none()
+            && base.trims_lines(job)
+            && dataset.has_padded_lines()?
+        {
+            let reason = "the prepared lines have tokens for the spacing at their ends, which a sentence to score will lack; \
+                 train on the text itself, or prepare it for sentence mode";
+            return Err(Error::inapplicable("training", "mode", reason));
+        }
 
         let room = Room::of(&options)?;
         let time = job.time.filter(|_| earlier.is_none());
-        let mut trial = time.map(|time| Trial::new(job, (start, time), &dataset, &room, &options, team));
+        let progress = RefCell::new(progress);
+        let go_on = || progress.borrow_mut()(last_read);
+        let mut trial = time.map(|time| Trial::new(job, (start, time), &dataset, &room, &options, team, &go_on));
         let (shape, recipe) = base.defaults(job, &dataset, room.is_gpu(), trial.as_mut())?;
         let config = job.shape.apply(shape, dataset.vocabulary().len())?;
         let recipe = match trial {
@@ -170,7 +187,9 @@ fn how_to_read(job: &Job, base: &Base, origin: &Origin, has_checkpoint: bool) ->
             .first_given()
             .map_or(Ok(None), |name| refuse(name, "it applies to text, and this data is prepared"));
     };
-    let files = PrepareOptions { threads: job.options.threads, ..PrepareOptions::for_path(text)? };
+    let mut files = PrepareOptions::for_path(text)?;
+    files.threads = job.options.threads;
+    files.trims_lines = base.trims_lines(job);
     let with = |vocabulary| {
         let format_only = TextOptions { format: origin.text.format.clone(), ..TextOptions::default() };
         Ok(Some(format_only.apply(files.clone())?.with_vocabulary(vocabulary)))

@@ -18,7 +18,7 @@ use crate::stored::parse_json;
 /// The format of a checkpoint and of `recipe.json`.
 pub(super) const VERSION: u32 = 3;
 /// This is raised whenever some text comes to give other tokens or another validation text than before.
-const READING_RULES: u32 = 1;
+const READING_RULES: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -161,7 +161,7 @@ impl RunRecord {
     /// then starts again, and its validations are forgotten. Returns whether it did.
     pub fn follow_new_rules(&mut self, dataset: &Dataset) -> Result<bool> {
         let read = DataIdentity::of(dataset);
-        let was_read_otherwise = self.data.rules != read.rules && self.data.train != read.train;
+        let was_read_otherwise = self.data.rules != read.rules && self.data.difference(&read).is_some();
         if !was_read_otherwise || self.data.vocabulary != read.vocabulary || !dataset.is_what_was_counted()? {
             return Ok(false);
         }
@@ -234,6 +234,10 @@ pub(super) fn absolute(folder: &Path) -> PathBuf {
 }
 
 impl DataIdentity {
+    pub fn has_old_rules(&self) -> bool {
+        self.rules < READING_RULES
+    }
+
     pub fn of(dataset: &Dataset) -> DataIdentity {
         let hex = |hash: u64| format!("{hash:016x}");
         DataIdentity {

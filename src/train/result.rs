@@ -14,7 +14,7 @@ use crate::data::{Dataset, SourceText, SplitName};
 use crate::error::{Error, Result};
 use crate::model::{Config, Description, Layers, Model};
 use crate::settings::Recipe;
-use crate::stored::{lossy_optional_path, read_json, write_json};
+use crate::stored::{lossy_optional_path, parse_json, read_checked, write_json};
 
 const VERSION: u32 = 1;
 
@@ -148,7 +148,9 @@ impl RunResult {
 
     pub(super) fn open(folder: &Path) -> Result<Option<RunResult>> {
         let path = folder.join(RESULT);
-        path.exists().then(|| read_json(&path, VERSION).map(|file: ResultFile| file.result)).transpose()
+        path.exists()
+            .then(|| parse_json(&path, &read_checked(&path, 1)?, VERSION).map(|file: ResultFile| file.result))
+            .transpose()
     }
 
     pub(super) fn save(self, folder: &Path) -> Result<()> {

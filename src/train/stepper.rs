@@ -40,19 +40,28 @@ impl<'a> Stepper<'a> {
             if cursor.index == 0 {
                 lanes.clear();
             }
-            lanes.resize(self.batch.segments.len(), None);
+            lanes.resize(self.batch.lanes.len(), None);
         }
         let targets = self.batch.target_count();
         let passes = self.divider.passes(&self.batch);
         for pass in 0..passes {
-            let segments = self.divider.fill(&self.batch, team.rank, pass, &mut self.part);
-            let states: &mut [_] = match &mut lanes {
-                Some(_) if segments.is_empty() => &mut [None],
-                Some(lanes) => &mut lanes[segments],
-                None => &mut [],
-            };
+            let own = self.divider.fill(&self.batch, team.rank, pass, &mut self.part);
             let part = Part { targets, is_first: pass == 0, is_last: pass + 1 == passes };
-            engine.submit(&self.part, states, step, part)?;
+            let Some(carried) = &mut lanes else {
+                engine.submit(&self.part, &mut [], step, part)?;
+                continue;
+            };
+            // A lane's first segment takes its state, and its last leaves the next.
+            let (own, carried) = (&self.batch.lanes[own.clone()], &mut carried[own]);
+            let offset = own.first().map_or(0, |lane| lane.segments.start);
+            let mut states = vec![None; self.part.segments.len()];
+            for (lane, state) in own.iter().zip(&mut *carried).filter(|(lane, _)| !lane.starts_afresh) {
+                states[lane.segments.start - offset] = state.take();
+            }
+            engine.submit(&self.part, &mut states, step, part)?;
+            for (lane, state) in own.iter().zip(carried) {
+                *state = states[lane.segments.end - 1 - offset].take();
+            }
         }
         self.lanes = lanes;
         Ok(())

@@ -80,7 +80,7 @@ impl EventFile {
     }
 
     pub fn sync(&self) -> Result<()> {
-        self.file.sync_data().map_err(Error::io(&self.path))
+        crate::atomic::sync(&self.file, &self.path)
     }
 }
 

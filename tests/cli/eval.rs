@@ -53,7 +53,7 @@ fn bad_input_is_refused_before_the_model_loads() {
         ("other", "another vocabulary"),
         ("data --split valid", "has no valid split"),
         ("text.txt --split test", "text.txt: has no test split"),
-        ("model", "not a prepared folder"),
+        ("model", "model: is a folder without any text"),
         ("text.txt --batch-tokens 0", "--batch-tokens must be 1 to"),
     ] {
         let outcome = scratch.run(&format!("eval model {arguments}")).refused(cause);

@@ -91,14 +91,18 @@ fn tuned_weights_find_the_telling_score_and_are_taken_back() {
 }
 
 #[test]
-fn references_may_be_saved_as_on_windows_and_may_be_more_than_needed() {
+fn references_may_be_saved_as_on_windows_and_count_without_hypotheses() {
     let scratch = with_lists();
     scratch.write("saved.txt", "\u{feff}a\tone  two three four \r\n\r\nextra words\r\n7 six seven eight");
     let rescore =
         |file: &str| scratch.run(&format!("rescore model nbest.jsonl --weights gcnn=1 --json --references {file}"));
     let saved = rescore("saved.txt");
-    assert!(saved.stderr.contains(r#"1 of the references have no hypotheses and are left out, such as "extra""#));
-    assert_eq!(saved.records(), rescore("said.txt").records());
+    assert!(saved.stderr.contains(r#"1 of the references have no hypotheses and count as deleted, such as "extra""#));
+    let [saved, clean] = [saved, rescore("said.txt")].map(|outcome| outcome.records());
+    assert_eq!(saved[..2], clean[..2]);
+    for key in ["errors", "reference_words"] {
+        assert_eq!(saved[2][key], clean[2][key].as_u64().unwrap() + 1);
+    }
 }
 
 #[test]
@@ -106,10 +110,12 @@ fn what_is_missing_is_named() {
     let scratch = with_lists();
     scratch.write("short.txt", "a one\n");
     scratch.write("twice.txt", "a one\n7 six\na two\n");
-    scratch.write("capitals.txt", "a ONE TWO\n7 SIX\n");
+    scratch.write("long.txt", format!("a {}\n7 six", "one ".repeat(40_000)));
+    scratch.write("same.txt", "a x x x x x x\n7 y y y\n");
+    scratch.write("spaced.jsonl", lines([json!({"utt": "a b", "am": 1, "text": "x"})]));
     scratch.write("wordless.txt", "a\n7\n");
     scratch.write("nameless.jsonl", lines([json!({"am": 1, "text": "x"})]));
-    scratch.write("null.jsonl", lines([json!({"utt": "a", "am": null, "text": "x"})]));
+    scratch.write("null.jsonl", lines([json!({"utt": "a", "am": "high", "text": "x"})]));
     scratch.write("empty.jsonl", "\n");
     for (arguments, cause) in [
         ("nbest.jsonl --weights ngram=1", r#"line 1 has no "ngram", only ["utt", "am", "cost", "text"]"#),
@@ -119,7 +125,9 @@ fn what_is_missing_is_named() {
         ("nbest.jsonl --scores am,length --tune --references said.txt", r#""length" is a score that rescoring adds"#),
         ("nbest.jsonl --weights am=1 --references short.txt", r#"no reference for the utterance "7""#),
         ("nbest.jsonl --weights am=1 --references twice.txt", r#"line 3 repeats the utterance "a""#),
-        ("nbest.jsonl --weights am=1 --references capitals.txt", "is in upper case and the hypotheses are in lower"),
+        ("nbest.jsonl --weights am=1 --references long.txt", "past the limit of 20000 words"),
+        ("nbest.jsonl --scores am --tune --references same.txt", "no choice"),
+        ("spaced.jsonl --weights am=1", r#""a b" is not one word"#),
         ("nbest.jsonl --weights am=1 --references wordless.txt", "has no words"),
         ("nameless.jsonl --weights am=1", r#"line 1 has no "utt""#),
         ("null.jsonl --weights am=1", r#"line 1 has a "am" that is not a number"#),

@@ -83,7 +83,7 @@ fn runs_of_version_2_go_on_by_their_own_commands() {
     scratch.write("text/valid.txt", "a b z\n");
     scratch.write(
         "book.txt",
-        (0..200).map(|i| format!("w{} and w{}, then w{}.\n", i % 7, i * i % 5, i % 3)).collect::<String>(),
+        (0..200).map(|i| format!("w{} and w{}, then w{}.\n", i % 17, i * i % 5, i % 3)).collect::<String>(),
     );
     let evaluation = scratch.run("eval lstm data --precision f32 --json").record();
     assert_close(&json!([evaluation["loss"], evaluation["bits_per_byte"]]), &json!([1.880_199, 4.319_435]), 1e-4);
@@ -97,7 +97,7 @@ fn runs_of_version_2_go_on_by_their_own_commands() {
 
     let blocks = "--layers [P(4,2)] --optimizer muon --schedule constant --mode sentence --window 8 --batch-tokens 64";
     for (run, command, expected) in [
-        ("run", format!("book.txt {blocks} --tokenizer words"), [2.726_449, 2.742_942]),
+        ("run", format!("book.txt {blocks} --tokenizer words"), [3.226_257, 3.230_008]),
         ("lstm", "text --lstm 4 --lr 1 --batch-tokens 4 --window 2".to_owned(), [1.788_598, 1.746_902]),
     ] {
         let command = format!("train {command} --embed 4 --log-every 1 --precision f32 --out {run} --resume --steps 4");

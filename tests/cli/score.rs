@@ -110,12 +110,12 @@ fn other_fields_are_kept_exactly() {
     let outcome = scratch.feed(&format!("{SCORE} --input jsonl"), format!("\n{kept},\"oov\":7}}\n\n")).succeeded();
     let added = outcome.stdout.strip_prefix(kept).unwrap();
     let added: Value = format!("{{{}", &added[1..]).parse().unwrap();
-    assert_eq!((&added["words"], &added["oov"]), (&json!(["solu", "</s>"]), &json!(0)));
-    assert!(outcome.stderr.contains(r#""oov" is replaced"#) && outcome.stdout.matches("oov").count() == 1);
+    assert_eq!((&added["words"], &added["oov"], &added["gcnn_oov"]), (&json!(["solu", "</s>"]), &json!(7), &json!(0)));
+    assert!(outcome.stderr.contains(r#"its own "oov", so the result is "gcnn_oov""#));
 }
 
 #[test]
-fn the_lines_before_a_bad_one_are_answered() {
+fn a_bad_record_is_answered_with_its_error_and_the_rest_are_scored() {
     let scratch = Scratch::with_model();
     for (bad, cause) in [
         (&b"caf\xe9"[..], "stdin: line 3 is not UTF-8"),
@@ -123,11 +123,13 @@ fn the_lines_before_a_bad_one_are_answered() {
         (b"[1]", "line 3 is not a JSON object"),
         (br#"{"txt": "solu"}"#, r#"line 3 has no "text""#),
         (br#"{"text": 3}"#, r#"line 3 has a "text" that is not a string"#),
-        (br#"{"text": "", "context": ["solu"]}"#, r#"line 3 has a "context" that is not a string"#),
+        (br#"{"text": null}"#, r#"line 3 has null for its "text""#),
     ] {
         let good = &br#"{"text": "solu"}"#[..];
         let outcome = scratch.feed(&format!("{SCORE} --input jsonl"), [good, good, bad, good].join(&b'\n'));
-        assert_eq!(outcome.refused(cause).stdout.lines().count(), 2);
+        let replies: Vec<Value> = outcome.refused(cause).stdout.lines().map(|line| line.parse().unwrap()).collect();
+        assert!(replies[2]["error"].as_str().unwrap().contains(cause) && replies[2].get("logprob").is_none());
+        assert_close(&replies[3]["logprob"], &replies[0]["logprob"], 1e-4);
     }
 }
 

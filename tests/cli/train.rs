@@ -97,11 +97,12 @@ fn bad_input_is_refused_and_leaves_no_run() {
     scratch.write("latin.txt", b"fine\ncaf\xe9\n");
     let no_gpu = scratch.run("train --device cuda").refused("").stderr.trim_end().to_owned();
     scratch.write("unvalidated/train.txt", "a b\n");
+    scratch.write("untrained/valid.txt", "a b\n");
     for (arguments, cause) in [
         ("missing.txt", "missing.txt"),
         ("empty.txt", "empty.txt"),
         ("latin.txt", "latin.txt: line 2"),
-        (".", "neither train.txt"),
+        ("untrained", "neither train.txt"),
         ("latin.txt --cutoffs 10,5", "out of order"),
         ("text --preset small --cutoffs 5,500", "past the vocabulary"),
         ("text --init text", "is not a model"),

@@ -57,7 +57,7 @@ fn its_file_may_be_replaced_or_deleted() {
 }
 
 #[test]
-fn a_write_into_its_file_is_an_error_and_never_another_models_score() {
+fn a_write_into_its_file_changes_no_score() {
     let [folder, other] = [1, 2].map(|seed| {
         let folder = tempfile::tempdir().unwrap();
         saved_model(folder.path(), seed);
@@ -66,11 +66,10 @@ fn a_write_into_its_file_is_an_error_and_never_another_models_score() {
     let mut options: Options = options();
     options.precision = Precision::Int8;
     let loaded = Model::load(&folder, &options).unwrap();
-    score(&loaded).unwrap();
+    let expected = score(&Model::load(&folder, &options).unwrap()).unwrap();
     let [path, other_path] = [&folder, &other].map(|folder| folder.path().join("model.safetensors"));
     for bytes in [fs::read(other_path).unwrap(), Vec::new()] {
         fs::write(&path, bytes).unwrap();
-        let error = score(&loaded).unwrap_err().to_string();
-        assert!(error.contains("model.safetensors: was written to while the model was in use"), "{error}");
+        assert_eq!(score(&loaded).unwrap(), expected);
     }
 }

@@ -126,7 +126,8 @@ impl Fixture {
             scoring.batch_tokens = batch_tokens;
             // The references charge nothing for an unknown word's spelling.
             scoring.oov = Oov::Unk;
-            let scores = model.score(self.text.lines().take(lines), &scoring).unwrap();
+            let document: String = self.text.lines().take(lines).flat_map(|line| [line, "\n"]).collect();
+            let scores = model.score([&document], &scoring).unwrap();
             let actual: Vec<f64> = scores.iter().flat_map(|score| widen(&score.token_logprobs)).collect();
             let what = format!("{setup}, {mode} mode, {batch_tokens} tokens a batch");
             assert_logprobs(&what, &actual, expected, setup.tolerance().logprob);

@@ -78,12 +78,13 @@ fn more_channels_than_a_task_takes(platform: &Platform) {
 fn a_line_that_is_not_finite_spoils_no_other(platform: &Platform) {
     let mut specimen = specimen(20, 1, Gate::Glu);
     specimen.parameters.get_mut("embedding0.weight").unwrap().data[..8].fill(f64::NAN);
-    let line = |first: u32| Sequence { inputs: [vec![first], vec![5; 69]].concat(), targets: vec![6; 70] };
+    let line =
+        |first: u32, targets| Sequence { inputs: [vec![first], vec![5; 69]].concat(), targets: vec![6; targets] };
     for setup in platform.usual() {
         let mut engine = specimen.engine(setup);
-        let [clean, spoilt] = [1, 0].map(|first| engine.score(&batch(&[line(first), line(2)])).unwrap());
-        assert!(spoilt[69].is_nan(), "{setup}");
-        assert_eq!(bits(&clean[70..]), bits(&spoilt[70..]), "{setup}");
+        assert!(engine.score(&batch(&[line(0, 1)])).is_err(), "{setup}");
+        let [clean, spoilt] = [1, 0].map(|first| engine.score(&batch(&[line(first, 0), line(2, 70)])).unwrap());
+        assert_eq!(bits(&clean), bits(&spoilt), "{setup}");
     }
 }
 

@@ -5,9 +5,9 @@ Both work with models of words, subwords or characters, and each needs only its 
 
 from typing import TYPE_CHECKING
 
-from ._pyctcdecode import PyctcdecodeLM
+from ._pyctcdecode import PyctcdecodeLM, load_pyctcdecode
 
-__all__ = ["FlashlightLM", "PyctcdecodeLM"]
+__all__ = ["FlashlightLM", "PyctcdecodeLM", "load_pyctcdecode"]
 
 if TYPE_CHECKING:
     from ._flashlight import FlashlightLM

@@ -98,7 +98,6 @@ impl Cpu {
 
     /// Allocates and packs what `batch` needs. Scoring leaves alone the tails that it has no target in.
     fn prepare(&mut self, batch: &Batch, learn: Option<&Learn>) -> Result<()> {
-        self.check_file()?;
         let mut needed = vec![true; self.parameter_sets.len()];
         if learn.is_none() {
             // A tied tail is also looked up in.
@@ -124,11 +123,6 @@ impl Cpu {
             }
         }
         Ok(())
-    }
-
-    /// All frozen weights are in the same file.
-    fn check_file(&self) -> Result<()> {
-        self.parameter_sets.iter().find_map(ParameterSet::file).map_or(Ok(()), StoredWeights::check_unchanged)
     }
 
     /// Packs what an update has left out of date, which the next pass would otherwise wait for.
@@ -175,7 +169,7 @@ impl Backend for Cpu {
     }
 
     fn read(&mut self, store: Store, weights: WeightsId, field: Field) -> Result<Vec<f32>> {
-        self.parameter_sets[weights].read(store, field)
+        Ok(self.parameter_sets[weights].read(store, field))
     }
 
     fn write(&mut self, store: Store, weights: WeightsId, field: Field, values: &[f32]) -> Result<()> {
@@ -206,7 +200,6 @@ impl Backend for Cpu {
     }
 
     fn cluster_logprobs(&mut self, states: &[Carried], tail: Option<usize>) -> Result<Vec<f32>> {
-        self.check_file()?;
         let softmax = &self.network.softmax;
         let used = match tail {
             Some(tail) => softmax.tails[tail].products().collect(),

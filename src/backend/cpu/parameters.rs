@@ -1,7 +1,7 @@
 //! One matrix with its gains and biases: their values, gradients and optimiser's state in row order, and the packed copies.
 //!
-//! Weights that were loaded are *frozen*: their values stay in the file, and only the packed copy takes memory. They
-//! thaw when they are first changed.
+//! Weights that were loaded are *frozen*: their values stay in the model's copy of its file, and are packed from
+//! there. They thaw when they are first changed.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -146,11 +146,6 @@ impl ParameterSet {
         ParameterSet { frozen: Some(stored.clone()), ..ParameterSet::new(weights) }
     }
 
-    /// The file that has the values, while they are frozen.
-    pub fn file(&self) -> Option<&dyn StoredWeights> {
-        self.frozen.as_deref()
-    }
-
     pub fn input_packets(&self) -> usize {
         packets_for(self.weights.inputs)
     }
@@ -176,7 +171,6 @@ impl ParameterSet {
     /// Allocates `store` on first use, and thaws frozen values.
     pub fn reserve(&mut self, cores: &Cores, meter: &Arc<Meter>, store: Store) -> Result<&mut Fields> {
         if let (Store::Values, Some(stored)) = (store, &self.frozen) {
-            stored.check_unchanged()?;
             self.values = Some(Fields::read_from(stored.as_ref(), cores, meter, &self.weights)?);
             self.frozen = None;
         }
@@ -228,15 +222,14 @@ impl ParameterSet {
     }
 
     /// A copy of a field in row order. It thaws nothing.
-    pub fn read(&self, store: Store, field: Field) -> Result<Vec<f32>> {
+    pub fn read(&self, store: Store, field: Field) -> Vec<f32> {
         let len = self.weights.len(field);
         if let (Store::Values, Some(stored)) = (store, &self.frozen) {
-            stored.check_unchanged()?;
             let values = stored.tensor(&self.weights.tensor_name(field));
             let is_transposed = self.weights.is_transposed_in_files(field);
-            return Ok(if is_transposed { transpose(values, self.weights.outputs()) } else { values.to_vec() });
+            return if is_transposed { transpose(values, self.weights.outputs()) } else { values.to_vec() };
         }
-        Ok(self.store(store).map_or_else(|| vec![0.0; len], |fields| fields.part(field, 0..len).to_vec()))
+        self.store(store).map_or_else(|| vec![0.0; len], |fields| fields.part(field, 0..len).to_vec())
     }
 
     /// A store that is about to be changed.

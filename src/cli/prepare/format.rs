@@ -8,10 +8,10 @@ use crate::cli::errors::ensure;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Text")]
 pub(crate) struct FormatArgs {
-    /// What a line holds [default: jsonl if the file starts or is named so, and otherwise text]
+    /// What a line holds [default: what the file's start or name tells, and otherwise text]
     #[arg(long, value_enum)]
     input: Option<Input>,
-    /// The field of a JSON line that holds the text [default: text]
+    /// The field of a record, or the column of a table, that holds the text [default: text]
     #[arg(long, value_name = "NAME")]
     field: Option<String>,
     /// Each line starts with an id, which is no part of its text
@@ -25,15 +25,21 @@ enum Input {
     Text,
     /// A JSON object
     Jsonl,
+    /// A row of CSV or TSV, after one that names the columns
+    #[value(alias = "tsv")]
+    Csv,
 }
 
 impl FormatArgs {
     pub fn format(&self) -> Result<TextFormat> {
-        let is_json = self.input == Some(Input::Jsonl) || self.field.is_some();
-        ensure!(!(is_json && self.ids), "--ids is for text; a JSON line keeps its other fields anyway");
-        ensure!(!(is_json && self.input == Some(Input::Text)), "--field is for JSON Lines, not for --input text");
-        Ok(if is_json {
-            TextFormat::JsonLines(self.field.as_deref().unwrap_or(TextFormat::DEFAULT_FIELD).to_owned())
+        let has_records = matches!(self.input, Some(Input::Jsonl | Input::Csv)) || self.field.is_some();
+        ensure!(!(has_records && self.ids), "--ids is for text; a record keeps its other fields anyway");
+        ensure!(!(has_records && self.input == Some(Input::Text)), "--field is for records, not for --input text");
+        let field = self.field.as_deref().unwrap_or(TextFormat::DEFAULT_FIELD).to_owned();
+        Ok(if self.input == Some(Input::Csv) {
+            TextFormat::Table(field)
+        } else if has_records {
+            TextFormat::JsonLines(field)
         } else if self.ids {
             TextFormat::WithIds
         } else if self.input == Some(Input::Text) {

@@ -1,5 +1,6 @@
 use std::collections::HashMap;
 use std::io::Write;
+use std::path::PathBuf;
 
 use tempfile::{TempDir, tempdir};
 
@@ -112,12 +113,13 @@ fn a_refusal_names_its_cause_and_leaves_nothing() {
     let good = write(&folder, "good", "a b\n");
     let bad = write(&folder, "bad", b"a\n\xff\n");
     let after_good = |path: PathBuf| PrepareOptions::new([good.clone(), path]);
+    let nothing = tempdir().unwrap();
     let given = Arc::clone(Dataset::from_text("a", None).unwrap().vocabulary());
     for (options, problem) in [
         (after_good(folder.path().join("missing")), "missing: "),
         (after_good(write(&folder, "empty", "")), "empty: is empty"),
         (after_good(write(&folder, "blank", "\u{feff} \r\n")), "blank: is empty"),
-        (after_good(folder.path().to_owned()), "is a folder"),
+        (after_good(nothing.path().to_owned()), "is a folder without any text"),
         (after_good(bad.clone()), "bad: line 2 is not UTF-8"),
         (PrepareOptions { test: Some(bad), ..PrepareOptions::new([&good]) }, "bad: line 2 is not UTF-8"),
         (PrepareOptions::new(["-", "-"]), "only once"),
@@ -125,7 +127,8 @@ fn a_refusal_names_its_cause_and_leaves_nothing() {
         (PrepareOptions { max_vocab: Some(4), ..PrepareOptions::new([&good]) }, "at least 5"),
         (PrepareOptions { vocabulary: Some(given), min_count: 2, ..PrepareOptions::new([&good]) }, "cannot be limited"),
     ] {
-        let error = Dataset::prepare(&options, folder.path().join("new/out"), |_| panic!("work began")).unwrap_err();
+        let error =
+            Dataset::prepare(&options, folder.path().join("new/out"), |_| -> () { panic!("work began") }).unwrap_err();
         assert!(error.to_string().contains(problem), "{error}");
         assert!(!folder.path().join("new").exists());
     }
@@ -180,10 +183,11 @@ fn one_file_gives_a_twentieth_from_all_over_to_validation() {
 #[test]
 fn a_long_line_has_its_end_held_out_and_gets_no_line_break_inside() {
     let folder = tempdir().unwrap();
+    let mut rng = crate::random::Rng::new(1);
     for (unit, words, end) in
         [(Unit::Words, 60_000, ""), (Unit::Chars, 30_000, "\n\n"), (Unit::Bpe, 30_000, "\n"), (Unit::Bpe, 400, "")]
     {
-        let line = (0..words).map(|word| format!("w{}é,", word % 50)).collect::<Vec<_>>().join(" ");
+        let line = (0..words).map(|_| format!("w{}é,", rng.below(10))).collect::<Vec<_>>().join(" ");
         let options = PrepareOptions::for_path(write(&folder, "line", format!("{line}{end}"))).unwrap();
         let options = PrepareOptions { tokenizer: Tokenizer::new(unit, false), ..options };
         let dataset = Dataset::temporary(&options, |_| {}).unwrap();

@@ -19,8 +19,10 @@ mod references;
 mod tune;
 mod weights;
 
+use serde_json::value::RawValue;
+
 pub use nbest::NBest;
-pub use references::{ErrorRates, WordErrors};
+pub use references::{Counting, ErrorRates, WordErrors};
 pub use weights::Weights;
 
 use super::tree::sequence_logprobs;
@@ -28,7 +30,7 @@ use super::{Oov, Scoring};
 use crate::data::Vocabulary;
 use crate::error::{Result, ensure};
 use crate::model::Model;
-use crate::text::Piece;
+use crate::text::{Case, Encoded, Piece, is_unspaced, spelling_of_markers, spoken_words};
 use nbest::Hypothesis;
 
 /// N-best lists that a model has scored.
@@ -60,31 +62,40 @@ pub struct Choice<'a> {
 
 impl NBest {
     /// Scores every hypothesis as a sentence of its own, after its `context` if it has one. A prefix that several
-    /// share is computed once.
+    /// share is computed once. The words take the case and the spacing of the model's training text.
     pub fn score(mut self, model: &Model, scoring: &Scoring) -> Result<ScoredLists> {
         scoring.check()?;
         let vocabulary = model.vocabulary();
+        vocabulary.check_can_spell(self.first_pass())?;
+        let has_one_case = Case::of(self.first_pass().map(|text| (text, 1))) != Case::Mixed;
         let mut wholes = Vec::new();
         let mut contexts = Vec::new();
         let mut words = 0;
         let mut oov = 0;
-        for Hypothesis { text, context, scores } in self.hypotheses_mut() {
-            let text = Piece::whole(text).without_markers().text;
-            let length = text.split_whitespace().count();
-            let mut spelling = 0.0;
-            let mut ids = Vec::new();
-            let context_tokens = vocabulary.encode_after(context, text, &mut ids, |_, word| {
-                oov += 1;
-                if scoring.oov == Oov::Spell {
-                    spelling += f64::from(vocabulary.spelling_logprob(word));
-                }
-            });
-            ids.push(Vocabulary::EOS);
-            contexts.push(ids[..context_tokens].to_vec());
-            wholes.push(ids);
+        for Hypothesis { text, context, scores, .. } in self.hypotheses_mut() {
+            let written = vocabulary.as_written(Piece::whole(text).without_markers().text, has_one_case);
+            let lines: Vec<String> =
+                context.split('\n').map(|line| vocabulary.as_written(line, has_one_case)).collect();
+            let seam =
+                lines[lines.len() - 1].chars().next_back().filter(|&last| vocabulary.has_space_between(last, &written));
+            let mut encoded = Encoded::default();
+            let context = lines.join("\n") + if seam.is_some() { " " } else { "" };
+            let context_tokens = vocabulary.encode_after(&context, &written, false, &mut encoded);
+            let spelling = encoded.spelling_logprob() + f64::from(spelling_of_markers(&written));
+            let length = spoken_words(&written).count();
             words += length as u64;
-            scores.extend([spelling, length as f64]);
+            oov += encoded.unknown.len() as u64;
+            scores.extend([if scoring.oov == Oov::Spell { spelling } else { 0.0 }, length as f64]);
+            encoded.ids.push(Vocabulary::EOS);
+            contexts.push(encoded.ids[..context_tokens].to_vec());
+            wholes.push(encoded.ids);
         }
+        let is_uncut = |text: &str| text.matches(is_unspaced).count() > 8 * text.split_whitespace().count();
+        ensure!(
+            !vocabulary.needs_spaces()
+                || 2 * self.first_pass().filter(|text| is_uncut(text)).count() <= self.utterances.len(),
+            "the model knows only whole words, and the hypotheses are not cut into words; use a model of characters"
+        );
 
         // A text's share is what it adds to its context. Each context is a prefix, so it costs no further position.
         let mut sequences = wholes;
@@ -111,7 +122,9 @@ impl ScoredLists {
             let mut best: Option<Choice> = None;
             for (Hypothesis { text, scores, .. }, rank) in utterance.hypotheses.iter().zip(1..) {
                 let score = dot(&factors, scores);
-                ensure!(score.is_finite(), "the weighted scores of {utt:?} are too large to add");
+                let can_win = scores.iter().all(|score| score.is_finite());
+                ensure!(score.is_finite() || !can_win, "the weighted scores of {utt:?} are too large to add");
+                let score = if can_win { score } else { f64::NEG_INFINITY };
                 if best.is_none_or(|best| score > best.score) {
                     best = Some(Choice { utt, text, rank, score, logprob: scores[model_column] });
                 }
@@ -119,6 +132,11 @@ impl ScoredLists {
             choices.extend(best);
         }
         Ok(choices)
+    }
+
+    /// The fields of a hypothesis besides its name, its text and its scores, by its utterance's place and its rank.
+    pub fn other_fields(&self, utterance: usize, rank: usize) -> &[(String, Box<RawValue>)] {
+        &self.lists.utterances[utterance].hypotheses[rank - 1].others
     }
 }
 

@@ -5,7 +5,7 @@
 //! the weights' size keeps that distribution from collapsing onto one hypothesis.
 
 use super::{ScoredLists, Weights, WordErrors, dot};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 
 /// The penalty is this many errors times half the sum of the squared weights, with every score at unit spread.
 const PENALTY: f64 = 3.0;
@@ -15,11 +15,14 @@ const FIRST_STRIDE: f64 = 0.3;
 /// The share of its running means that each step keeps.
 const MOMENTUM: f64 = 0.9;
 
+/// A score is a stand-in, such as -9999, if it lies this many times as far from its list's median as nearly all do.
+const FARTHEST: f64 = 20.0;
+
 /// One utterance's hypotheses.
-struct List<'a> {
+struct List {
     /// Each score less its mean over the list, and over its spread in all lists.
     scores: Vec<Vec<f64>>,
-    errors: &'a [usize],
+    errors: Vec<usize>,
 }
 
 impl ScoredLists {
@@ -30,14 +33,37 @@ impl ScoredLists {
         let mut lists = Vec::new();
         for (utterance, errors) in self.lists.utterances.iter().zip(&errors.errors) {
             let scores = utterance.hypotheses.iter().map(|hypothesis| hypothesis.scores.clone()).collect();
-            lists.push(List { scores, errors });
+            let list = lists.push_mut(List { scores, errors: errors.iter().map(|errors| errors.words).collect() });
+            list.retain(|scores| scores.iter().all(|score| score.is_finite()));
         }
-        let columns = lists[0].scores[0].len();
+        lists.retain(|list| !list.scores.is_empty());
+        let columns = self.lists.fields.len() + 2;
+        (0..self.lists.fields.len()).for_each(|column| drop_stand_ins(&mut lists, column));
+        let has_a_choice = lists.iter().any(|list| list.errors.iter().any(|&errors| errors != list.errors[0]));
+        ensure!(has_a_choice, "no choice among the hypotheses changes the errors, so there is nothing to tune");
         let spreads: Vec<f64> = (0..columns).map(|column| standardize(&mut lists, column)).collect();
         let factors: Vec<f64> = descend(&lists, columns).iter().zip(spreads).map(|(weight, by)| weight / by).collect();
         let unit = factors.iter().find(|&&factor| factor != 0.0).map_or(1.0, |factor| factor.abs());
         let rounded = factors.iter().map(|factor| to_four_digits(factor / unit)).collect();
         Ok(Weights::of_columns(&self.lists.fields, rounded))
+    }
+}
+
+/// Such a hypothesis never wins, but it would decide the spread of its score.
+fn drop_stand_ins(lists: &mut [List], column: usize) {
+    let quantile = |mut values: Vec<f64>, share: f64| {
+        values.sort_unstable_by(f64::total_cmp);
+        values.get((share * values.len() as f64) as usize).copied().unwrap_or(0.0)
+    };
+    let of = |list: &List| list.scores.iter().map(|scores| scores[column]).collect::<Vec<_>>();
+    let medians: Vec<f64> = lists.iter().map(|list| quantile(of(list), 0.5)).collect();
+    let distances = lists
+        .iter()
+        .zip(&medians)
+        .flat_map(|(list, median)| of(list).into_iter().map(move |score| (score - median).abs()));
+    let usual = quantile(distances.filter(|&distance| distance > 0.0).collect(), 0.8);
+    for (list, median) in lists.iter_mut().zip(medians) {
+        list.retain(|scores| (scores[column] - median).abs() <= FARTHEST * usual);
     }
 }
 
@@ -82,15 +108,20 @@ fn descend(lists: &[List], columns: usize) -> Vec<f64> {
     weights
 }
 
-impl List<'_> {
+impl List {
+    fn retain(&mut self, keeps: impl Fn(&[f64]) -> bool) {
+        let hypotheses = self.scores.drain(..).zip(self.errors.drain(..));
+        (self.scores, self.errors) = hypotheses.filter(|(scores, _)| keeps(scores)).unzip();
+    }
+
     /// Adds the gradient of the list's expected errors, which is the covariance of each score with the errors.
     fn add_gradient(&self, weights: &[f64], gradient: &mut [f64]) {
         let sums: Vec<f64> = self.scores.iter().map(|scores| dot(weights, scores)).collect();
         let highest = sums.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let odds: Vec<f64> = sums.iter().map(|sum| (sum - highest).exp()).collect();
         let total: f64 = odds.iter().sum();
-        let expected = odds.iter().zip(self.errors).map(|(odds, &errors)| odds * errors as f64).sum::<f64>() / total;
-        for ((scores, odds), &errors) in self.scores.iter().zip(odds).zip(self.errors) {
+        let expected = odds.iter().zip(&self.errors).map(|(odds, &errors)| odds * errors as f64).sum::<f64>() / total;
+        for ((scores, odds), &errors) in self.scores.iter().zip(odds).zip(&self.errors) {
             let share = odds / total * (errors as f64 - expected);
             for (slope, score) in gradient.iter_mut().zip(scores) {
                 *slope += share * score;

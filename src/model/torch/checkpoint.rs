@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 
+use super::container;
 use super::value::Value;
-use super::{container, pickle};
 use crate::error::{Error, Result};
+use crate::pickle;
 
 /// A memory-mapped checkpoint.
 pub(crate) struct Checkpoint {

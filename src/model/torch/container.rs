@@ -10,8 +10,8 @@ use std::ops::Range;
 
 use zip::{CompressionMethod, ZipArchive};
 
-use super::pickle::{self, Id, Node, Problem};
 use super::value::Value;
+use crate::pickle::{self, Id, Node, Problem};
 
 /// Each storage's bytes in the file, by key.
 pub(super) type Storages = HashMap<String, Range<usize>>;

@@ -3,7 +3,6 @@
 
 mod checkpoint;
 mod container;
-mod pickle;
 mod tensor;
 #[cfg(test)]
 mod tests;

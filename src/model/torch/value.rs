@@ -1,6 +1,6 @@
 //! Walking a checkpoint's objects. No method recurses, so a cycle is harmless until a caller follows it for ever.
 
-use super::pickle::{Call, Id, Node};
+use crate::pickle::{Call, Id, Node};
 
 /// An object in a checkpoint. Each accessor returns `None` for an object of another kind.
 #[derive(Clone, Copy)]

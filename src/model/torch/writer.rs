@@ -1,6 +1,6 @@
 //! Writes what `torch.load` reads: a zip of one pickle, and a file of raw floats for each tensor.
 
-use std::io::{self, Seek, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
@@ -48,13 +48,43 @@ pub(crate) enum Object {
 
 /// A checkpoint that is being written. Its tensors come first, so that only one is in memory at a time.
 pub(crate) struct CheckpointWriter<W: Write + Seek> {
-    zip: ZipWriter<W>,
+    zip: ZipWriter<Abandonable<W>>,
     tensors: usize,
+}
+
+/// Takes all that comes after a failure for written. A zip that is dropped tries to finish, and prints any error.
+struct Abandonable<W> {
+    out: W,
+    has_failed: bool,
+    position: u64,
+}
+
+impl<W: Write> Write for Abandonable<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = if self.has_failed { Ok(bytes.len()) } else { self.out.write(bytes) };
+        self.has_failed |= written.is_err();
+        written.inspect(|&count| self.position += count as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}
+
+impl<W: Seek> Seek for Abandonable<W> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.position = match to {
+            SeekFrom::Start(position) if self.has_failed => position,
+            _ if self.has_failed => self.position,
+            _ => self.out.seek(to)?,
+        };
+        Ok(self.position)
+    }
 }
 
 impl<W: Write + Seek> CheckpointWriter<W> {
     pub fn new(out: W) -> CheckpointWriter<W> {
-        CheckpointWriter { zip: ZipWriter::new(out), tensors: 0 }
+        CheckpointWriter { zip: ZipWriter::new(Abandonable { out, has_failed: false, position: 0 }), tensors: 0 }
     }
 
     /// Writes a tensor's values, and returns the object that stands for it.

@@ -33,6 +33,13 @@ impl Cut {
         self.ids.push(Cut::NO_ID);
     }
 
+    /// Appends the tokens of `other`, but for its first `skipped`.
+    pub(super) fn append(&mut self, other: Cut, skipped: usize) {
+        let lost = other.lost.into_iter().filter(|&(at, _)| at >= skipped);
+        self.lost.extend(lost.map(|(at, text)| (self.ids.len() + at - skipped, text)));
+        self.ids.extend(&other.ids[skipped..]);
+    }
+
     /// Makes all of `line` one unknown token, when the tokenizer has failed on it.
     pub(super) fn fail(&mut self, line: &str) {
         *self = Cut::default();

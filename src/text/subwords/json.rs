@@ -1,13 +1,13 @@
 //! A `tokenizer.json`, run by Hugging Face's own library.
 
+use std::borrow::Cow;
+
 use foldhash::HashSet;
 use serde::Deserialize;
+use serde_json::{Value, json};
 use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
 
 use super::cut::{Cut, Cutter, MAX_PIECES};
-
-/// Only a tokenizer that can spell every character has a piece for this one.
-const RARE_CHARACTER: char = '\u{1}';
 
 pub(super) struct JsonTokenizer {
     tokenizer: Tokenizer,
@@ -16,62 +16,77 @@ pub(super) struct JsonTokenizer {
     size: usize,
     unknown_id: Option<u32>,
     special_ids: HashSet<u32>,
-    /// The characters of all pieces, if the tokenizer passes over others without a token. BPE does that when it has
-    /// neither an unknown token nor every byte.
-    partial_alphabet: Option<HashSet<char>>,
 }
 
-/// The part of the file that names the unknown token, which the library does not tell.
+/// The parts of the file that the library does not tell of, or that have to be changed.
 #[derive(Deserialize)]
 struct Header {
-    model: UnknownToken,
+    model: ModelHeader,
+    pre_tokenizer: Option<Value>,
+    decoder: Option<Value>,
 }
 
 #[derive(Deserialize)]
-struct UnknownToken {
+struct ModelHeader {
     unk_token: Option<String>,
     unk_id: Option<u32>,
+    dropout: Option<f64>,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+}
+
+impl Header {
+    /// The decoder that undoes how pieces are marked, for a file that was saved without one.
+    fn missing_decoder(&self) -> Option<Value> {
+        if self.decoder.is_some() {
+            return None;
+        }
+        let marked = |mark: &Option<String>| mark.clone().filter(|mark| !mark.is_empty());
+        let of_prefix = marked(&self.model.continuing_subword_prefix)
+            .map(|prefix| json!({"type": "WordPiece", "prefix": prefix, "cleanup": false}));
+        let of_suffix =
+            marked(&self.model.end_of_word_suffix).map(|suffix| json!({"type": "BPEDecoder", "suffix": suffix}));
+        let first = self.pre_tokenizer.as_ref();
+        let later = first.and_then(|sequence| sequence["pretokenizers"].as_array()).into_iter().flatten();
+        // These two are their own decoders.
+        let of_step =
+            first.into_iter().chain(later).find(|step| step["type"] == "ByteLevel" || step["type"] == "Metaspace");
+        of_step.cloned().or(of_prefix).or(of_suffix)
+    }
+
+    /// `json` with a decoder, and without the dropout that would cut a text differently each time.
+    fn completed<'a>(&self, json: &'a str) -> serde_json::Result<Cow<'a, str>> {
+        let decoder = self.missing_decoder();
+        if decoder.is_none() && self.model.dropout.is_none() {
+            return Ok(Cow::Borrowed(json));
+        }
+        let mut file: Value = serde_json::from_str(json)?;
+        file["decoder"] = json!(decoder.as_ref().or(self.decoder.as_ref()));
+        if let Some(dropout) = file.pointer_mut("/model/dropout") {
+            dropout.take();
+        }
+        Ok(Cow::Owned(file.to_string()))
+    }
 }
 
 impl JsonTokenizer {
     pub fn new(json: &str) -> tokenizers::Result<JsonTokenizer> {
-        let UnknownToken { unk_token, unk_id } = serde_json::from_str::<Header>(json)?.model;
-        let tokenizer = tokenizers::from_str(json)?;
+        let header: Header = serde_json::from_str(json)?;
+        let tokenizer = tokenizers::from_str(&header.completed(json)?)?;
+        let ModelHeader { unk_token, unk_id, .. } = header.model;
         let size = tokenizer.get_vocab(true).map(|(_, id)| id as usize + 1).max().unwrap_or(0);
         if !(1..=MAX_PIECES).contains(&size) {
             return Err(format!("it has {size} ids, and may have 1 to {MAX_PIECES}").into());
         }
         let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
-        let mut opened = JsonTokenizer {
+        Ok(JsonTokenizer {
             // A line is never shortened or framed: a model has its own `</s>`.
             options: EncodeOptions::no_specials().without_truncation().without_padding(),
             size,
             unknown_id: unk_id.or_else(|| tokenizer.token_to_id(&unk_token?)),
             special_ids: added.filter(|(_, token)| token.special).map(|(id, _)| id).collect(),
-            partial_alphabet: None,
             tokenizer,
-        };
-        if opened.unknown_id.is_none() && opened.passes_over(RARE_CHARACTER) {
-            let pieces = opened.pieces();
-            opened.partial_alphabet = Some(pieces.iter().flatten().flat_map(|piece| piece.chars()).collect());
-        }
-        Ok(opened)
-    }
-
-    /// A line may get a token for its start, so a character is told by what a second one adds.
-    fn passes_over(&self, character: char) -> bool {
-        let [once, twice] = [1, 2].map(|count| {
-            let mut ids = Vec::new();
-            self.encode(&character.to_string().repeat(count), &mut ids).ok().map(|()| ids)
-        });
-        once.is_some() && once == twice
-    }
-
-    /// The characters of `line` that no token stands for. Whitespace is free, as it is among words.
-    fn passed_over(&self, line: &str) -> String {
-        let Some(alphabet) = &self.partial_alphabet else { return String::new() };
-        let foreign = line.chars().filter(|character| !character.is_whitespace() && !alphabet.contains(character));
-        foreign.filter(|&character| self.passes_over(character)).collect()
+        })
     }
 
     fn encode(&self, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
@@ -147,11 +162,7 @@ impl Cutter for JsonTokenizer {
             result = self.find_lost_text(line, unknown_id, cut);
         }
         if result.is_err() {
-            return cut.fail(line);
-        }
-        let passed_over = self.passed_over(line);
-        if !passed_over.is_empty() {
-            cut.push_lost(passed_over);
+            cut.fail(line);
         }
     }
 

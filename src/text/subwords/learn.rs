@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::{Definition, Subwords};
 use crate::error::{Error, Result, ensure};
 use crate::text::tokenizer::{MARKERS, composed};
+use crate::threads;
 
 /// The most text that merges are learnt from, which bounds memory. More would change only the rarest of them.
 pub(crate) const SAMPLE_BYTES: usize = 32 << 20;
@@ -31,11 +32,18 @@ type Symbol = u32;
 type Pair = (Symbol, Symbol);
 
 /// Learns from `sample`, which stands for a text of `text_bytes`. The vocabulary gets up to `size` entries, markers
-/// included, or else as many as suit the text. A pair must occur `min_count` times to be merged.
-pub(crate) fn learn_bpe(sample: &[String], text_bytes: u64, size: Option<usize>, min_count: u64) -> Result<Subwords> {
+/// included, or else as many as suit the text. A pair must occur `min_count` times to be merged. `go_on`
+/// is asked every so often.
+pub(crate) fn learn_bpe(
+    sample: &[String],
+    text_bytes: u64,
+    size: Option<usize>,
+    min_count: u64,
+    go_on: &mut dyn FnMut() -> Result<()>,
+) -> Result<Subwords> {
     let size = size.unwrap_or_else(|| suitable_size(text_bytes));
     ensure!(size >= BASE_SIZE, "a BPE vocabulary has at least {BASE_SIZE} entries, the bytes and markers, not {size}");
-    let merges = Learner::new(count_words(sample)).learn(size - BASE_SIZE, min_count.max(2));
+    let merges = Learner::new(count_words(sample, go_on)?).learn(size - BASE_SIZE, min_count.max(2), go_on)?;
     Subwords::new(Definition::Json(definition(&merges).to_string())).map_err(Error::Invalid)
 }
 
@@ -44,9 +52,9 @@ fn suitable_size(text_bytes: u64) -> usize {
     (BASE_SIZE + 2 * text_bytes.isqrt() as usize).min(LARGEST_DEFAULT_SIZE)
 }
 
-fn count_words(sample: &[String]) -> HashMap<Vec<u8>, u64> {
-    /// Each part's counts are merged on one thread.
-    const MOST_PARTS: usize = 16;
+fn count_words(sample: &[String], go_on: &mut dyn FnMut() -> Result<()>) -> Result<HashMap<Vec<u8>, u64>> {
+    /// A thread counts this many blocks into a table of its own.
+    const PART_BLOCKS: usize = 8;
     let pattern = Regex::new(WORD_PATTERN).expect("the pattern is well formed");
     let count_block = |mut counts: HashMap<Vec<u8>, u64>, block: &String| {
         for line in block.lines().filter(|line| !line.is_empty()) {
@@ -63,13 +71,14 @@ fn count_words(sample: &[String]) -> HashMap<Vec<u8>, u64> {
         counts
     };
     let count_part = |blocks: &[String]| blocks.iter().fold(HashMap::default(), count_block);
-    let parts = crate::threads::map(sample.chunks(sample.len().div_ceil(MOST_PARTS).max(1)), count_part);
-    parts.into_iter().fold(HashMap::default(), |mut all, some| {
-        for (word, count) in some {
+    let mut all = HashMap::default();
+    for round in sample.chunks(PART_BLOCKS * threads::limit()) {
+        for (word, count) in threads::map(round.chunks(PART_BLOCKS), count_part).into_iter().flatten() {
             *all.entry(word).or_default() += count;
         }
-        all
-    })
+        go_on()?;
+    }
+    Ok(all)
 }
 
 struct Word {
@@ -106,7 +115,7 @@ impl Learner {
     }
 
     /// Merges the most frequent pair, up to `most` times. Ties go to the lower symbols, so no order of words matters.
-    fn learn(mut self, most: usize, min_count: u64) -> Vec<Pair> {
+    fn learn(mut self, most: usize, min_count: u64, go_on: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Pair>> {
         let mut merges = Vec::new();
         let mut queue = BinaryHeap::new();
         while merges.len() < most {
@@ -124,8 +133,12 @@ impl Learner {
                 self.merge_in(index, pair, merged);
             }
             merges.push(pair);
+            // The first merges touch the most words.
+            if merges.len().is_multiple_of(1 + merges.len() / 16) {
+                go_on()?;
+            }
         }
-        merges
+        Ok(merges)
     }
 
     /// Replaces `pair` in one word, and moves the counts of its neighbours over to the `merged` symbol.
@@ -238,7 +251,7 @@ mod tests {
                 let word: Vec<u8> = (0..rng.below(14)).map(|_| b'a' + rng.below(letters) as u8).collect();
                 counts.insert(word, 1 + rng.below(3));
             }
-            assert_eq!(Learner::new(counts.clone()).learn(80, 2), plain_merges(&counts, 80));
+            assert_eq!(Learner::new(counts.clone()).learn(80, 2, &mut || Ok(())).unwrap(), plain_merges(&counts, 80));
         }
     }
 }

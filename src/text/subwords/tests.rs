@@ -72,7 +72,7 @@ fn the_text_behind_an_unknown_token_is_found() {
 }
 
 #[test]
-fn text_that_a_tokenizer_passes_over_is_one_unknown_token_at_the_end() {
+fn text_that_a_tokenizer_passes_over_is_one_unknown_token_in_its_place() {
     let definition = serde_json::json!({
         "version": "1.0",
         "added_tokens": [],
@@ -84,9 +84,9 @@ fn text_that_a_tokenizer_passes_over_is_one_unknown_token_at_the_end() {
     let vocabulary = Vocabulary::of_subwords(subwords, Tokenizer::new(Unit::File, false));
     let mut ids = Vec::new();
     let mut unknown = Vec::new();
-    vocabulary.encode_text("AB a\nab 人x b", true, &mut ids, |at, text| unknown.push((at, text.to_owned())));
-    assert_eq!(ids, [6, 4, Vocabulary::EOS, 6, 5, Vocabulary::UNK]);
-    assert_eq!(unknown, [(5, "人x".to_owned())]);
+    vocabulary.cut_into("AB a\nab 人x b", true, &mut ids, |at, text| unknown.push((at, text.to_owned())));
+    assert_eq!(ids, [6, 4, Vocabulary::EOS, 6, Vocabulary::UNK, 5]);
+    assert_eq!(unknown, [(4, "人x".to_owned())]);
 }
 
 #[test]
@@ -96,13 +96,13 @@ fn learnt_subwords_give_any_text_back() {
     ];
     let mut rng = Rng::new(1);
     let mut text = |length: u64| (0..length).map(|_| parts[rng.below(parts.len() as u64) as usize]).collect::<String>();
-    let subwords = learn_bpe(&[text(3000)], 0, Some(400), 2).unwrap();
+    let subwords = learn_bpe(&[text(3000)], 0, Some(400), 2, &mut || Ok(())).unwrap();
     let vocabulary = Vocabulary::of_subwords(subwords, Tokenizer::new(Unit::Bpe, false));
     assert_eq!(vocabulary.len(), 400);
     for length in 0..300 {
         let text = text(length % 30) + if length % 2 == 0 { "" } else { "unseen ж" };
         let mut ids = Vec::new();
-        vocabulary.encode_text(&text, true, &mut ids, |_, word| panic!("{word:?} is unknown"));
+        vocabulary.cut_into(&text, true, &mut ids, |_, word| panic!("{word:?} is unknown"));
         assert_eq!(vocabulary.decode(&ids), composed(&text));
         assert_eq!(vocabulary.decode(&vocabulary.encode(&text)), composed(&text));
     }
@@ -110,7 +110,7 @@ fn learnt_subwords_give_any_text_back() {
     let line = text(60_000).replace(['\n', '\r'], " ");
     let mut ids = Vec::new();
     for piece in Piece::all_of(&line) {
-        vocabulary.encode_text(piece.text, piece.starts_line, &mut ids, |_, _| {});
+        vocabulary.cut_into(piece.text, piece.starts_line, &mut ids, |_, _| {});
     }
     assert!(Piece::all_of(&line).count() > 1 && ids == vocabulary.encode(&line));
 }

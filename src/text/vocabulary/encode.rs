@@ -1,4 +1,4 @@
-//! From text to a vocabulary's ids, and back.
+//! From text to a vocabulary's ids, with all else that a score needs.
 
 use std::borrow::Cow;
 
@@ -6,68 +6,128 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::{SubwordIds, Vocabulary, marker_id};
 use crate::text::piece::{Piece, split_lines};
+use crate::text::script::needs_space;
+use crate::text::size::{TextSize, repeated_spaces};
 use crate::text::subwords::cut::Cut;
-use crate::text::tokenizer::{LINE_END, MARKERS, Unit, composed};
+use crate::text::tokenizer::{LINE_END, Unit, composed};
+
+/// A text as a model reads it. Its probability is that of the ids times that of the spellings, and that pays for all of
+/// its size.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Encoded {
+    pub ids: Vec<u32>,
+    /// For each unknown word, its place among the ids and the natural-log probability of its spelling.
+    pub unknown: Vec<(usize, f32)>,
+    pub size: TextSize,
+}
+
+impl Encoded {
+    pub fn clear(&mut self) {
+        self.ids.clear();
+        self.unknown.clear();
+        self.size = TextSize::default();
+    }
+
+    pub fn end_line(&mut self) {
+        self.ids.push(Vocabulary::EOS);
+        self.size += TextSize::LINE_END;
+    }
+
+    pub fn append(&mut self, next: &Encoded) {
+        self.unknown.extend(next.unknown.iter().map(|&(at, spelling)| (self.ids.len() + at, spelling)));
+        self.ids.extend(&next.ids);
+        self.size += next.size;
+    }
+
+    pub fn spelling_logprob(&self) -> f64 {
+        self.unknown.iter().fold(0.0, |sum, &(_, spelling)| sum + f64::from(spelling))
+    }
+}
 
 impl Vocabulary {
     /// The ids of a line's tokens, without `</s>`. A `<s>` that opens the line and a `</s>` that closes it are dropped.
     /// Unknown words become `<unk>`, and among words so does any other literal marker.
     pub fn encode(&self, line: &str) -> Vec<u32> {
-        let line = Piece::whole(line).without_markers().text;
+        let line = self.with_known_quotes(Piece::whole(line).without_markers().text);
         let mut ids = Vec::new();
         match &self.subwords {
             Some(subwords) => {
-                subwords.encode(&self.tokenizer.set_case(line), true, &mut Cut::default(), &mut ids, |_, _| {})
+                let line = self.tokenizer.set_case(if self.trims_lines { line.trim() } else { &line });
+                subwords.encode(&line, true, &mut Cut::default(), &mut ids, |_, _| {});
             }
-            None => self.encode_text(&line.replace('\n', " "), true, &mut ids, |_, _| {}),
+            None => self.encode_words(&line.replace('\n', " "), true, &mut ids, |_, _| {}),
         }
         ids
     }
 
-    /// Readable text, with `</s>` as a newline and ids that do not exist as `<unk>`. More ids only extend the text,
-    /// except that a character whose bytes have not all come is U+FFFD meanwhile.
-    pub fn decode(&self, ids: &[u32]) -> String {
-        let mut text = String::new();
-        for (index, line) in ids.split(|&id| id == Self::EOS).enumerate() {
-            if index > 0 {
-                text.push('\n');
-            }
-            match &self.subwords {
-                Some(subwords) => {
-                    let line = subwords.decode(line);
-                    // Our own BPE puts a space before each line.
-                    match line.strip_prefix(' ') {
-                        Some(unspaced) if self.tokenizer.unit == Unit::Bpe => text.push_str(unspaced),
-                        _ => text.push_str(&line),
-                    }
-                }
-                None => {
-                    let words = line.iter().map(|&id| self.word(id).unwrap_or(MARKERS[Self::UNK as usize]));
-                    self.tokenizer.join(words, &mut text);
-                }
-            }
-        }
-        text
+    pub(crate) fn encoded(&self, text: &str, starts_line: bool) -> Encoded {
+        let mut encoded = Encoded::default();
+        self.encode_into(text, starts_line, &mut encoded);
+        encoded
     }
 
-    /// Appends the ids of `text`, with `</s>` for each line break. Unless `starts_line`, the text goes on with a line.
-    /// `unknown` is told the place in `ids` and the spelling of each token that the vocabulary lacks.
-    pub(crate) fn encode_text(
+    /// Appends a piece of a line without its markers, and `</s>` if it ends the line.
+    pub(crate) fn encode_piece(&self, piece: Piece, encoded: &mut Encoded) {
+        self.encode_into(piece.without_markers().text, piece.starts_line, encoded);
+        if piece.ends_line {
+            encoded.end_line();
+        }
+    }
+
+    /// Appends `text`, with `</s>` for each line break. Unless `starts_line`, the text goes on with a line.
+    pub(crate) fn encode_into(&self, text: &str, starts_line: bool, encoded: &mut Encoded) {
+        let Encoded { ids, unknown, .. } = encoded;
+        let first = ids.len();
+        let known = self.with_known_quotes(text);
+        let mut size = self.size_of(if known.len() < text.len() { &known } else { text });
+        let marker_bytes = self.cut_into(&known, starts_line, ids, |at, word| {
+            unknown.push((at, if word.is_empty() { 0.0 } else { self.spelling_logprob(word) }));
+            size -= self.joint_of_word(word);
+        });
+        size -= TextSize { bytes: marker_bytes, words: 0 };
+        self.take_off_joints(&ids[first..], &mut size);
+        encoded.size += size;
+    }
+
+    /// Spacing that gives no tokens is one byte, however much of it there is.
+    fn size_of(&self, text: &str) -> TextSize {
+        if !self.subwords.as_ref().is_some_and(|ids| ids.keeps_spacing[0]) {
+            return TextSize::with_free_spacing(text);
+        }
+        let mut size = TextSize::of(text);
+        if !self.keeps_spacing_at_ends() {
+            size.bytes -=
+                split_lines(text).map(|(line, _)| repeated_spaces(line) - repeated_spaces(line.trim())).sum::<u64>();
+        }
+        size
+    }
+
+    /// Appends only the ids of `text`. `unknown` is told the place and the spelling of each token that the vocabulary
+    /// lacks. Returns how many bytes special tokens take beyond one each.
+    pub(in crate::text) fn cut_into(
         &self,
         text: &str,
         mut starts_line: bool,
         ids: &mut Vec<u32>,
         mut unknown: impl FnMut(usize, &str),
-    ) {
-        let Some(subwords) = &self.subwords else { return self.encode_words(text, starts_line, ids, unknown) };
+    ) -> u64 {
+        let Some(subwords) = &self.subwords else {
+            self.encode_words(text, starts_line, ids, unknown);
+            return 0;
+        };
         let mut cut = Cut::default();
-        for (line, is_ended) in split_lines(&self.tokenizer.set_case(text)) {
-            subwords.encode(line, starts_line, &mut cut, ids, &mut unknown);
+        let mut marker_bytes = 0;
+        for (mut line, is_ended) in split_lines(&self.tokenizer.set_case(text)) {
+            if self.trims_lines {
+                line = if starts_line { line.trim() } else { line.trim_end() };
+            }
+            marker_bytes += subwords.encode(line, starts_line, &mut cut, ids, &mut unknown);
             if is_ended {
                 ids.push(Self::EOS);
             }
             starts_line = true;
         }
+        marker_bytes
     }
 
     fn encode_words(&self, text: &str, starts_line: bool, ids: &mut Vec<u32>, mut unknown: impl FnMut(usize, &str)) {
@@ -114,47 +174,55 @@ impl Vocabulary {
         Cow::Owned(known)
     }
 
-    /// Appends the ids of `context` and then of `text`, which is part of one line. Returns where the text's ids start.
-    pub(crate) fn encode_after(
-        &self,
-        context: &str,
-        text: &str,
-        ids: &mut Vec<u32>,
-        mut unknown: impl FnMut(usize, &str),
-    ) -> usize {
+    /// Appends `context` and then `text`, which is part of one line, and returns where the text's ids start. Only the
+    /// text adds to the size and the unknown words. Unless `is_exact`, words at the seam are kept apart.
+    pub(crate) fn encode_after(&self, context: &str, text: &str, is_exact: bool, encoded: &mut Encoded) -> usize {
         let context = without_markers(context);
         let (earlier_lines, open_line) = context.split_at(context.rfind('\n').map_or(0, |end| end + 1));
-        self.encode_text(earlier_lines, true, ids, |_, _| {});
-        let line_start = ids.len();
-        self.encode_text(open_line, true, ids, |_, _| {});
-        let mut start = ids.len();
-        if open_line.is_empty() || matches!(self.tokenizer.unit, Unit::Whitespace | Unit::Words) {
-            self.encode_text(text, true, ids, unknown);
-            return start;
+        encoded.ids.extend(self.encoded(earlier_lines, true).ids);
+        let line_start = encoded.ids.len();
+        let mut alone = self.encoded(open_line, true);
+        let has_words = matches!(self.tokenizer.unit, Unit::Whitespace | Unit::Words);
+        if open_line.is_empty() || (has_words && !is_exact) {
+            encoded.ids.extend(&alone.ids);
+            self.encode_into(text, true, encoded);
+            return line_start + alone.ids.len();
         }
         // A space is a token of characters only between two of them, and is part of a subword. So both sides are cut
         // together, or one at the seam would be lost.
-        let alone = ids.split_off(line_start);
-        let seam = if self.subwords.is_some() && needs_space(open_line, text) { " " } else { "" };
-        let mut lost = Vec::new();
-        self.encode_text(&[open_line, seam, text].concat(), true, ids, |at, word| lost.push((at, word.to_owned())));
-        if self.subwords.is_some() {
-            let unchanged = ids[line_start..].iter().zip(&alone).take_while(|(joined, alone)| joined == alone).count();
-            start = line_start + unchanged;
-        } else {
-            start = start.min(ids.len());
-            if let Some(space) = self.trailing_space(open_line)
-                && ids.get(start) == Some(&space)
-            {
-                start += 1;
-            }
+        let seam = if self.subwords.is_some() && !is_exact && needs_space(open_line, text) { " " } else { "" };
+        let mut joined = self.encoded(&[open_line, seam, text].concat(), true);
+        alone.ids.extend(self.trailing_space(open_line));
+        let mut unchanged = joined.ids.iter().zip(&alone.ids).take_while(|(joined, alone)| joined == alone).count();
+        // An unknown word that the text makes longer is still `<unk>`.
+        let is_longer = |unknown: &&(usize, f32)| unknown.0 < unchanged && !alone.unknown.contains(unknown);
+        unchanged = joined.unknown.iter().find(is_longer).map_or(unchanged, |&(at, _)| at);
+        joined.unknown.retain(|&(at, _)| at >= unchanged);
+        joined.size -= alone.size;
+        joined.size -= TextSize { bytes: seam.len() as u64, words: 0 };
+        encoded.append(&joined);
+        line_start + unchanged
+    }
+
+    /// The tokens of `text` when it follows those that have `recently` been read, as they would be after a context.
+    pub(crate) fn encode_next(&self, recently: &[u32], text: &str) -> Encoded {
+        if let Some(id) = if self.subwords.is_some() { marker_id(text) } else { self.id(text) } {
+            return Encoded { ids: vec![id], ..Encoded::default() };
         }
-        for (at, word) in lost {
-            if at >= start {
-                unknown(at, &word);
-            }
+        let line = recently.rsplit(|&id| id == Self::EOS).next().unwrap_or_default();
+        let before = self.decode(line);
+        let mut encoded = Encoded::default();
+        let read = self.encode_prompt(&before).0.len();
+        let start = self.encode_after(&before, text, false, &mut encoded);
+        if start < read {
+            // The text would change a token that has been read already, so it is cut by itself.
+            let seam = if needs_space(&before, text) { " " } else { "" };
+            return self.encoded(&[seam, text].concat(), false);
         }
-        start
+        encoded.ids.drain(..start);
+        encoded.unknown.iter_mut().for_each(|(at, _)| *at -= start);
+        encoded.ids.extend(self.trailing_space(&[before.trim_end(), text].concat()).filter(|_| !text.is_empty()));
+        encoded
     }
 
     /// The ids of a text that is to be continued, and how many of them are unknown.
@@ -162,25 +230,9 @@ impl Vocabulary {
         let prompt = without_markers(prompt);
         // A subword brings its own space, and is not found after one that stands alone.
         let prompt = prompt.strip_suffix(' ').filter(|_| self.subwords.is_some()).unwrap_or(&prompt);
-        let mut ids = Vec::new();
-        let mut unknown = 0;
-        self.encode_text(prompt, true, &mut ids, |_, _| unknown += 1);
+        let Encoded { mut ids, unknown, .. } = self.encoded(prompt, true);
         ids.extend(self.trailing_space(prompt));
-        (ids, unknown)
-    }
-
-    /// The text of `ids`, which follow `prompt`. That of subwords joins on to the prompt as it is.
-    pub fn decode_after(&self, prompt: &str, ids: &[u32]) -> String {
-        if self.subwords.is_none() {
-            return self.decode(ids);
-        }
-        let (prompt_ids, _) = self.encode_prompt(prompt);
-        let whole = self.decode(&[&prompt_ids, ids].concat());
-        let Some(rest) = whole.strip_prefix(&self.decode(&prompt_ids)) else { return self.decode(ids) };
-        match rest.strip_prefix(' ') {
-            Some(unspaced) if prompt.ends_with(' ') => unspaced.to_owned(),
-            _ => rest.to_owned(),
-        }
+        (ids, unknown.len())
     }
 
     /// The space that `text` ends with, for a vocabulary of characters. Tokenizing drops it, as it does at the end of a
@@ -205,17 +257,8 @@ fn without_markers(text: &str) -> String {
     plain
 }
 
-/// Whether a writer would put a space between these, as between `the cat` and `sat down`.
-fn needs_space(before: &str, after: &str) -> bool {
-    // Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese are written without spaces.
-    let is_unspaced = |letter: char| matches!(letter, '\u{e00}'..='\u{109f}' | '\u{1780}'..='\u{17ff}' | '\u{2e80}'..='\u{9fff}' | '\u{20000}'..);
-    let is_spaced_letter = |letter: char| letter.is_alphanumeric() && !is_unspaced(letter);
-    let ends_word = composed(before).ends_with(|last| is_spaced_letter(last) || ".,;:!?)”".contains(last));
-    ends_word && after.starts_with(is_spaced_letter)
-}
-
 impl SubwordIds {
-    /// Does what [`Vocabulary::encode_text`] does, for one line. `cut` is only working memory.
+    /// Does what [`Vocabulary::cut_into`] does, for one line. `cut` is only working memory.
     fn encode(
         &self,
         line: &str,
@@ -223,35 +266,28 @@ impl SubwordIds {
         cut: &mut Cut,
         ids: &mut Vec<u32>,
         mut unknown: impl FnMut(usize, &str),
-    ) {
+    ) -> u64 {
         self.subwords.cut(line, starts_line, cut);
         let start = ids.len();
         ids.extend(cut.ids.iter().map(|&id| self.ours.get(id as usize).copied().unwrap_or(Vocabulary::UNK)));
+        let beyond_first = |&id: &u32| u64::from(self.marker_bytes.get(id as usize).copied().unwrap_or(0));
+        let mut marker_bytes = cut.ids.iter().map(beyond_first).sum();
         if !ids[start..].contains(&Vocabulary::UNK) {
-            return;
+            return marker_bytes;
         }
         let mut lost = cut.lost.iter().peekable();
         for (at, &their_id) in cut.ids.iter().enumerate().filter(|&(at, _)| ids[start + at] == Vocabulary::UNK) {
+            let piece = self.subwords.piece(their_id).unwrap_or_default();
             if let Some((_, text)) = lost.next_if(|&&(place, _)| place == at) {
                 unknown(start + at, text);
-            } else if let Some(piece) = self.missing_piece(their_id) {
+            } else if Some(their_id) == self.subwords.unknown_id() || marker_id(piece) == Some(Vocabulary::UNK) {
+                // The text has the unknown token itself, which has no spelling to pay for.
+                marker_bytes += piece.len().saturating_sub(1) as u64;
+                unknown(start + at, "");
+            } else {
                 unknown(start + at, piece);
             }
         }
-    }
-
-    /// The spelling of a piece that has become `<unk>`, unless it is a literal unknown token, which is never spelled.
-    fn missing_piece(&self, their_id: u32) -> Option<&str> {
-        let piece = self.subwords.piece(their_id)?;
-        let is_literal = Some(their_id) == self.subwords.unknown_id() || marker_id(piece) == Some(Vocabulary::UNK);
-        (!is_literal).then_some(piece)
-    }
-
-    /// The text of one line's ids.
-    fn decode(&self, line: &[u32]) -> String {
-        let their_id = |&id: &u32| self.theirs.get(id as usize).copied().flatten();
-        let runs = line.split(|id| their_id(id).is_none());
-        let texts = runs.map(|run| self.subwords.decode(&run.iter().filter_map(their_id).collect::<Vec<_>>()));
-        texts.collect::<Vec<_>>().join(MARKERS[Vocabulary::UNK as usize])
+        marker_bytes
     }
 }

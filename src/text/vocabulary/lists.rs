@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{MAX_WORDS, Vocabulary};
 use crate::error::{Error, Result};
-use crate::text::lines::LineReader;
+use crate::text::lines::{LineReader, empty_error};
 use crate::text::tokenizer::MARKERS;
 use crate::text::word_table::WordTable;
 
@@ -13,11 +13,12 @@ pub(super) const OVERWRITE: &str = "#fairseq:overwrite";
 /// What wav2letter calls id 0.
 const WAV2LETTER_START: &str = "<fairseq_style>";
 
-/// The dictionary that `fairseq-preprocess` wrote to `folder`: `dict.txt`, or the only `dict.LANGUAGE.txt`.
-pub(crate) fn dictionary_in(folder: &Path) -> Option<PathBuf> {
+/// The dictionary that `fairseq-preprocess` wrote to `folder`: that of `language`, or `dict.txt`, or the only one.
+pub(crate) fn dictionary_in(folder: &Path, language: Option<&str>) -> Option<PathBuf> {
     let names = folder.read_dir().ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
     let names: Vec<String> = names.filter(|name| name.starts_with("dict.") && name.ends_with(".txt")).collect();
-    names.iter().find(|&name| name == "dict.txt" || names.len() == 1).map(|name| folder.join(name))
+    let own = language.and_then(|language| names.iter().find(|&name| *name == format!("dict.{language}.txt")));
+    own.or_else(|| names.iter().find(|&name| name == "dict.txt" || names.len() == 1)).map(|name| folder.join(name))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -127,11 +128,15 @@ pub(super) fn read_list(path: &Path) -> Result<(WordTable, Vec<u64>)> {
         counts.push(count);
     }
     if table.len() == MARKERS.len() {
-        return Err(reader.empty_error());
+        return Err(empty_error(path));
     }
     if is_from_spreadsheet(&table) {
         let problem = "has a comma, a semicolon or quotes in every word; save it with tabs and without quotes";
         return Err(Error::file(path, problem));
+    }
+    // Numbers that rise from line to line are ids, as in icefall's `tokens.txt`.
+    if counts[MARKERS.len()] < counts[counts.len() - 1] && counts[MARKERS.len()..].is_sorted_by(|a, b| a < b) {
+        counts.fill(0);
     }
     Ok((table, counts))
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -14,7 +15,7 @@ use crate::text::subwords::{Definition, Subwords};
 use crate::text::tokenizer::{MARKERS, Tokenizer, Unit};
 use crate::text::word_table::WordTable;
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,6 +23,10 @@ struct Stored<Word, Subwords> {
     version: u32,
     tokenizer: Unit,
     lowercase: bool,
+    #[serde(default)]
+    trims_lines: bool,
+    /// Versions 1 and 2 do not record them.
+    quotes: Option<String>,
     checksum: String,
     words: Vec<Word>,
     counts: Vec<u64>,
@@ -48,7 +53,7 @@ impl Vocabulary {
             let is_subword = matches!(tokenizer.unit, Unit::Bpe | Unit::File);
             ensure!(!is_subword, "a list of words does not say how to cut text into subwords: give a tokenizer's file");
             let missing = || Error::file(from, format!("has neither {} nor dict.txt", Self::FILE_NAME));
-            let list = if from.is_dir() { dictionary_in(from).ok_or_else(missing)? } else { from.to_owned() };
+            let list = if from.is_dir() { dictionary_in(from, None).ok_or_else(missing)? } else { from.to_owned() };
             let (table, counts) = read_list(&list)?;
             Vocabulary::new(table, counts, tokenizer)
         };
@@ -92,10 +97,11 @@ impl Vocabulary {
             let damaged = |problem| Error::file(&path, format!("is damaged: its tokenizer {problem}"));
             vocabulary = vocabulary.with_subwords(Subwords::new(definition).map_err(damaged)?);
         }
-        if vocabulary.checksum() != stored.checksum {
+        vocabulary = vocabulary.trimming_lines(stored.trims_lines);
+        if vocabulary.checksum(stored.quotes.as_deref()) != stored.checksum {
             return Err(Error::file(&path, "is damaged or was edited: its checksum does not match"));
         }
-        Ok(vocabulary)
+        Ok(Vocabulary { quotes: stored.quotes.map(OnceLock::from).unwrap_or_default(), ..vocabulary })
     }
 
     pub(crate) fn write(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -103,7 +109,9 @@ impl Vocabulary {
             version: VERSION,
             tokenizer: self.tokenizer.unit,
             lowercase: self.tokenizer.lowercase,
-            checksum: self.checksum(),
+            trims_lines: self.trims_lines,
+            quotes: Some(self.quotes().to_owned()),
+            checksum: self.checksum(Some(self.quotes())),
             words: self.table.words().collect(),
             counts: self.counts.clone(),
             subwords: self.subwords().map(Subwords::definition),
@@ -112,7 +120,8 @@ impl Vocabulary {
         writeln!(out)
     }
 
-    fn checksum(&self) -> String {
-        format!("{:016x}", xxh3_64_with_seed(bytemuck::cast_slice(&self.counts), self.hash))
+    fn checksum(&self, quotes: Option<&str>) -> String {
+        let of_counts = xxh3_64_with_seed(bytemuck::cast_slice(&self.counts), self.hash);
+        format!("{:016x}", quotes.map_or(of_counts, |quotes| xxh3_64_with_seed(quotes.as_bytes(), of_counts)))
     }
 }

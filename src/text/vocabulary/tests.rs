@@ -165,7 +165,7 @@ fn a_saved_vocabulary_loads_unless_it_was_changed() {
         (",77,", ",", "a count for each word"),
         ("<pad>", "pad", "four markers"),
         ("]}", "", "is damaged"),
-        ("\"version\":2,", "\"version\":3,\"new\":0,", "format version 3"),
+        ("\"version\":3,", "\"version\":4,\"new\":0,", "format version 4"),
     ] {
         fs::write(&path, json.replace(old, new)).unwrap();
         let error = Vocabulary::load(folder.path()).unwrap_err().to_string();

@@ -101,7 +101,7 @@ impl Case {
         if learns {
             results.push(collect(tokens, INPUTS, |keep| context.input_gradient(parameters, &gradient, keep)));
             context.weight_gradient(parameters, &Outer { gradient: &gradient, input: &input }, false).unwrap();
-            results.push(parameters.read(Store::Gradients, Field::Matrix).unwrap());
+            results.push(parameters.read(Store::Gradients, Field::Matrix));
         }
         results
     }

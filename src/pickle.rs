@@ -6,16 +6,16 @@
 use std::collections::HashMap;
 
 /// Why a file cannot be read.
-pub(super) type Problem = String;
+pub(crate) type Problem = String;
 
 /// An index into a list of [`Node`]s.
-pub(super) type Id = usize;
+pub(crate) type Id = usize;
 
 /// It bounds the memory that a file can claim. A fairseq checkpoint with forty tensors has about 4,000.
 const MAX_OPCODES: usize = 1 << 20;
 
 /// One Python object.
-pub(super) enum Node {
+pub(crate) enum Node {
     None,
     Bool(bool),
     Int(i128),
@@ -35,7 +35,7 @@ pub(super) enum Node {
 }
 
 /// The result of calling a function or a class, and what the pickle did to it afterwards.
-pub(super) struct Call {
+pub(crate) struct Call {
     pub callee: Id,
     pub arguments: Id,
     /// The argument of `__setstate__`: usually the attributes, as a dict.
@@ -45,18 +45,18 @@ pub(super) struct Call {
 }
 
 /// Removes the first `count` bytes of `input` and returns them.
-pub(super) fn take<'a>(input: &mut &'a [u8], count: u64) -> Result<&'a [u8], Problem> {
+pub(crate) fn take<'a>(input: &mut &'a [u8], count: u64) -> Result<&'a [u8], Problem> {
     let taken = usize::try_from(count).ok().and_then(|count| input.split_off(..count));
     taken.ok_or_else(|| "the file is cut short".into())
 }
 
 /// Removes a little-endian integer of `width` bytes, at most 8, from the front of `input`.
-pub(super) fn unsigned(input: &mut &[u8], width: u64) -> Result<u64, Problem> {
+pub(crate) fn unsigned(input: &mut &[u8], width: u64) -> Result<u64, Problem> {
     Ok(take(input, width)?.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte)))
 }
 
 /// Removes one pickle from the front of `input`, adds its objects to `nodes` and returns the outermost.
-pub(super) fn parse(input: &mut &[u8], nodes: &mut Vec<Node>) -> Result<Id, Problem> {
+pub(crate) fn parse(input: &mut &[u8], nodes: &mut Vec<Node>) -> Result<Id, Problem> {
     let mut machine = Machine { input, nodes, stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() };
     // A legacy file has five pickles, and the objects of the earlier ones count.
     for _ in machine.nodes.len()..MAX_OPCODES {
