@@ -2,8 +2,8 @@
 //
 //     m[t] = m[t−1] + σ(f[t]) · (a[t] − m[t−1])        y = gate(m, g)
 //
-// Each pass reads the pre-activations once, and holds them in registers while scan_chain.cuh finds what enters its rows.
-// Training keeps m only in front of each strip, and the backward pass computes the rest again.
+// Each pass reads the pre-activations once, and holds them in registers while scan_chain.cuh finds what enters its
+// rows. Training keeps m only in front of each strip, and the backward pass computes the rest again.
 //
 // A Fragment here is [channel of the lane's pair][row of the strip], which is all the same to the gates.
 #include "core/dropout.cuh"

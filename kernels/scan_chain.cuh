@@ -1,8 +1,9 @@
 // Carries a first-order recurrence from row to row, across warps and blocks, in one launch and in a fixed order.
 //
-// A lane has two channels. A warp has a *strip* of 8 rows, and a block a *chunk* of 8 strips in a *band* of 64 channels.
-// Whatever a stretch of rows does to the value that enters it is a Run, and runs compose. So each block publishes its
-// chunk's run at once, and then composes those of the chunks before it that its first segment reaches into.
+// A lane has two channels. A warp has a *strip* of 8 rows, and a block a *chunk* of 8 strips in a *band* of 64
+// channels. Whatever a stretch of rows does to the value that enters it is a Run, and runs compose. So each block
+// publishes its chunk's run at once, and then composes those of the chunks before it that its first segment reaches
+// into.
 //
 // Every 32nd chunk publishes later, and includes all that came before it. No block looks further back than that, so the
 // work stays linear in the length. Which runs are composed never depends on timing, so neither does the rounding.
