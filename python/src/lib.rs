@@ -19,7 +19,7 @@ mod _native {
     #[pymodule_export]
     use crate::decoding::{Prefix, WordScorer};
     #[pymodule_export]
-    use crate::model::{Model, State, read_parameters};
+    use crate::model::{Model, State, read_parameters, write_parameters};
     #[pymodule_export]
     use crate::training::{compare, plan, prepare, train};
 

@@ -6,8 +6,8 @@ use std::process;
 use std::sync::Arc;
 
 use gcnn::data::{Mode, SplitName};
-use gcnn::{Device, Generation, Layers, Line, Next, Options, Sampling, Scoring, TextToEvaluate};
-use numpy::{PyArray1, PyArrayDyn, PyArrayMethods};
+use gcnn::{Array, Description, Device, Generation, Line, Next, Sampling, Scoring, TextToEvaluate};
+use numpy::{PyArray1, PyArrayDyn, PyArrayMethods, PyUntypedArrayMethods};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -287,27 +287,28 @@ fn scoring(mode: Option<&str>, batch_tokens: Option<usize>) -> PyResult<Scoring>
 
 type NamedArrays<'py> = Vec<(String, Bound<'py, PyArrayDyn<f32>>)>;
 
-/// Returns a model's shape as JSON, with its layers spelled out, and its parameters as its file has them.
+/// Returns a model's shape as JSON with its layers spelled out, its vocabulary's size, and its file's tensors.
 #[pyfunction]
-pub fn read_parameters(py: Python<'_>, folder: PathBuf) -> PyResult<(String, NamedArrays<'_>)> {
+pub fn read_parameters(py: Python<'_>, folder: PathBuf) -> PyResult<(String, usize, NamedArrays<'_>)> {
     load_numpy(py)?;
-    let (shape, parameters) = compute(py, || {
-        let mut options = Options::default();
-        options.device = Device::Cpu;
-        let mut model = gcnn::Model::load(folder, &options)?;
-        let mut shape = json!(model.config());
-        if let Layers::Gcnn(layers) = &model.config().layers {
-            let spelled = layers.iter().map(|layer| json!([layer.width, layer.taps, layer.back, layer.inner]));
-            shape["layers"]["gcnn"] = spelled.collect();
-        }
-        let mut parameters = Vec::new();
-        for (name, _) in model.network().parameters() {
-            parameters.push((model.engine().parameter(&name)?, name));
-        }
-        Ok((shape.to_string(), parameters))
+    let (description, parameters) = compute(py, || {
+        let description = Description::open(&folder)?;
+        let parameters = description.read_parameters(&folder)?;
+        Ok((description, parameters))
     })?;
-    let in_python = |(array, name): (gcnn::Array, String)| {
-        Ok((name, PyArray1::from_slice(py, array.values()).reshape(array.shape())?))
+    let in_python =
+        |(name, array): (String, Array)| Ok((name, PyArray1::from_slice(py, array.values()).reshape(array.shape())?));
+    let arrays = parameters.into_iter().map(in_python).collect::<PyResult<_>>()?;
+    Ok((description.spelled_shape().to_string(), description.vocabulary.len(), arrays))
+}
+
+/// Saves to `folder` the model that has the description in `source`, and these tensors.
+#[pyfunction]
+pub fn write_parameters(py: Python<'_>, source: PathBuf, arrays: NamedArrays<'_>, folder: PathBuf) -> PyResult<()> {
+    let copy = |(name, array): (String, Bound<PyArrayDyn<f32>>)| {
+        let values = array.try_readonly()?.as_array().iter().copied().collect();
+        Ok((name, Array::new(array.shape(), values).map_err(exception)?))
     };
-    Ok((shape, parameters.into_iter().map(in_python).collect::<PyResult<_>>()?))
+    let parameters = arrays.into_iter().map(copy).collect::<PyResult<_>>()?;
+    compute(py, || Description::open(source)?.save_with(folder, parameters))
 }

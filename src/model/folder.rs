@@ -1,21 +1,23 @@
 //! A model on disk. `docs/formats.md` describes the folder.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Config, Notes, TensorFile};
+use super::tensor_file::compare_shapes;
+use super::{Config, Layers, Notes, TensorFile};
 use crate::atomic::Staged;
 use crate::data::{Mode, Vocabulary, read_json};
-use crate::error::{Error, Occupant, Result};
+use crate::error::{Error, Occupant, Result, ensure};
 use crate::tape::Network;
 use crate::tensor::Array;
 
 /// This file is written last, so a folder that has it is complete.
-const CONFIG: &str = "config.json";
+pub(super) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 const VERSION: u32 = 1;
 
@@ -113,6 +115,37 @@ impl Description {
         }
         file.check_shapes(&self.network()?.parameters())?;
         Ok(file)
+    }
+
+    /// The shape as `config.json` has it, but with an object for each layer, for programs that do not read the notation.
+    pub fn spelled_shape(&self) -> Value {
+        let mut shape = json!(self.config);
+        if let Layers::Gcnn(layers) = &self.config.layers {
+            shape["layers"]["gcnn"] = json!(layers);
+        }
+        shape
+    }
+
+    /// Reads the weights in `folder`, by name.
+    pub fn read_parameters(&self, folder: impl AsRef<Path>) -> Result<BTreeMap<String, Array>> {
+        let file = self.open_weights(folder.as_ref())?;
+        let read = |(name, shape): (String, Vec<usize>)| {
+            let array = Array::new(&shape, file.values(&name)?.into_owned())?;
+            Ok((name, array))
+        };
+        self.network()?.parameters().into_iter().map(read).collect()
+    }
+
+    /// Does what [`Model::save`](super::Model::save) does, with `parameters` that another program has trained. They
+    /// must be finite, and have the names and shapes of [`Network::parameters`].
+    pub fn save_with(&self, folder: impl AsRef<Path>, mut parameters: BTreeMap<String, Array>) -> Result<()> {
+        let shapes = parameters.iter().map(|(name, array)| (name.clone(), array.shape.clone())).collect();
+        compare_shapes(shapes, &self.network()?.parameters())
+            .map_err(|problem| Error::Invalid(format!("the set of parameters {problem}")))?;
+        for (name, array) in &parameters {
+            ensure!(array.values.iter().all(|value| value.is_finite()), "{name} holds values that are not finite");
+        }
+        self.save(folder.as_ref(), |name| Ok(parameters.remove(name).expect("the names were compared")))
     }
 
     /// Writes the model whose parameters `read` gives. Over an earlier save only the weights and the mode can change,

@@ -3,7 +3,7 @@
 pub(super) const MAX_LAYERS: usize = 512;
 
 /// One gated convolution, alone or in a projected block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Layer {
     /// The number of output channels.

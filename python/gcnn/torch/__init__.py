@@ -1,0 +1,52 @@
+"""Any model as a PyTorch module, to fine-tune or to export to ONNX. Only this package needs PyTorch."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from .._arguments import PathLike
+from .._native import read_parameters, write_parameters
+from ._plain import LanguageModel
+
+__all__ = ["LanguageModel", "load", "save"]
+
+# What a model's file puts before the name of each parameter.
+PREFIX = "decoder."
+# All of a model's files but its weights.
+DESCRIPTION = ("config.json", "vocabulary.json")
+
+
+def load(path: PathLike, *, dropout: float = 0.0) -> LanguageModel:
+    """Returns the model in the folder `path`, on the CPU and in evaluation mode.
+
+    In training mode it drops this share of channels, at the places where gcnn does.
+    """
+    shape, vocab_size, arrays = read_parameters(path)
+    module = LanguageModel(json.loads(shape), vocab_size, dropout)
+    module.load_state_dict({name.removeprefix(PREFIX): torch.from_numpy(array) for name, array in arrays})
+    # The module carries these along, so that it can be saved whatever becomes of its folder.
+    vars(module)["description"] = {name: Path(path, name).read_bytes() for name in DESCRIPTION}
+    return module.eval()
+
+
+def save(module: nn.Module, folder: PathLike) -> None:
+    """Writes a module that `load` gave, from any device and precision, as a model that gcnn loads.
+
+    The module may be wrapped, as by `torch.compile`. An earlier save of the same shape and vocabulary is replaced
+    atomically, and any other model in `folder` is refused.
+    """
+    parts = module.modules() if isinstance(module, nn.Module) else []
+    loaded = [part for part in parts if isinstance(part, LanguageModel) and "description" in vars(part)]
+    if len(loaded) != 1:
+        raise TypeError(
+            f"save needs one module from gcnn.torch.load, and this {type(module).__name__} has {len(loaded)}"
+        )
+    (model,) = loaded
+    arrays = [(PREFIX + name, tensor.float().cpu().numpy()) for name, tensor in model.state_dict().items()]
+    with tempfile.TemporaryDirectory(prefix="gcnn-") as description:
+        for name, content in vars(model)["description"].items():
+            Path(description, name).write_bytes(content)
+        write_parameters(description, arrays, folder)
