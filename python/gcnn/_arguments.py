@@ -24,13 +24,13 @@ def as_json(settings: Mapping[str, Any]) -> str:
     for name, value in settings.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise ValueError(f"{name} must be finite, not {value}")
-    return json.dumps({name: value for name, value in settings.items() if value is not None}, default=_plain)
+    # A run is a tuple too, which JSON would take for a list.
+    plain = {name: os.fspath(value) if is_path(value) else value for name, value in settings.items()}
+    return json.dumps({name: value for name, value in plain.items() if value is not None}, default=_plain)
 
 
 def _plain(value: Any) -> Any:
-    """Converts a path, or one of NumPy's numbers or arrays."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+    """Converts one of NumPy's numbers or arrays."""
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"{value!r} cannot be a setting")

@@ -50,9 +50,12 @@ def fixture_lines():
 
 
 @functools.cache
-def trained(tokenizer):
-    """A model that knows `sentences`."""
+def trained(tokenizer, lines=None):
+    """A model that knows `lines`, or else `sentences`."""
     recipe = {"optimizer": "muon", "lr": 0.02, "dropout": 0, "steps": 150, "schedule": "linear", "mode": "sentence"}
     size = {"max_vocab": 275} if tokenizer == "bpe" else {}
-    run = gcnn.train(sentences(300), new_path(), tokenizer=tokenizer, layers="[P(16,4)]*3", **recipe, **size, **QUICK)
+    text = lines or sentences(300)
+    run = gcnn.train(
+        text, new_path(), tokenizer=tokenizer, layers="[P(16,4)]*3", **recipe, **size, **QUICK | {"window": None}
+    )
     return gcnn.load(run, device="cpu", precision="f32")

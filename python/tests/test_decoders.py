@@ -1,26 +1,31 @@
 """The adapters, inside the real pyctcdecode and flashlight-text."""
 
+import gc
 import itertools
 import multiprocessing
 import pickle
 import random
+import shutil
 import string
 import sys
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from flashlight.lib.text import decoder as flashlight
 from flashlight.lib.text.dictionary import Dictionary
 from pyctcdecode import Alphabet, BeamSearchDecoderCTC
-from support import fixture_lines, imported, sentences, trained
+from support import fixture_lines, imported, new_path, sentences, trained
 
 import gcnn
-from gcnn.decoders import FlashlightLM, PyctcdecodeLM
+from gcnn.decoders import FlashlightLM, PyctcdecodeLM, load_pyctcdecode
+from gcnn.decoders._flashlight import Hypothesis
 
 TOKENIZERS = ("whitespace", "bpe", "chars")
 LABELS = ["<pad>", "|", *string.ascii_lowercase]
 BLANK, SPACE = 0, 1
+CAPITALS = [*LABELS[:2], *string.ascii_uppercase]
 SAID, HEARD = "the cat sat down", "the cap sat dawn"
 
 
@@ -36,8 +41,13 @@ def emissions(ending=""):
     return np.log(frames).astype(np.float32)
 
 
-def pyctcdecoder(adapter):
-    return BeamSearchDecoderCTC(Alphabet.build_alphabet(LABELS), adapter)
+def pyctcdecoder(adapter, labels=LABELS):
+    return BeamSearchDecoderCTC(Alphabet.build_alphabet(labels), adapter)
+
+
+def lexicon_free(lm):
+    options = flashlight.LexiconFreeDecoderOptions(20, 3, 30, 1, 0, False, flashlight.CriterionType.CTC)
+    return flashlight.LexiconFreeDecoder(options, lm, SPACE, BLANK, [])
 
 
 class Pyctcdecode(unittest.TestCase):
@@ -97,8 +107,42 @@ class Pyctcdecode(unittest.TestCase):
             self.assertEqual(decoder.decode_batch(pool, [emissions()] * 4), [SAID] * 4)
         decoder.reset_params(alpha=0.0)
         self.assertEqual(decoder.decode(emissions()), HEARD)
-        with self.assertRaisesRegex(ValueError, "unk_score_offset"):
-            decoder.reset_params(unk_score_offset=-5.0)
+
+    def test_the_settings_of_transformers_are_obeyed_and_saved_with_the_model(self):
+        lm = gcnn.load(shutil.copytree(trained("whitespace").path, new_path()), device="cpu", precision="f32")
+        decoder, folder = pyctcdecoder(PyctcdecodeLM(lm)), new_path()
+        decoder.reset_params(alpha=1.0, beta=0.0, unk_score_offset=-2.0, lm_score_boundary=False)
+        folder.mkdir()
+        decoder.save_to_dir(folder)
+        shutil.rmtree(lm.path)
+        decoder = load_pyctcdecode(folder.rename(new_path()), device="cpu", precision="f32")
+        beams = decoder.decode_beams(emissions(), beam_prune_logp=-100)
+        self.assertEqual(len(beams), 4)
+        for text, _, _, acoustic, total in beams:
+            (score,) = lm.score([text], eos=False)
+            self.assertAlmostEqual(total - acoustic, score.logprob - 2 * np.log(10) * score.oov, 3)
+
+    def test_labels_take_the_models_case_and_another_alphabet_is_refused(self):
+        for tokenizer in TOKENIZERS:
+            lm = trained(tokenizer)
+            upper, lower = (
+                pyctcdecoder(PyctcdecodeLM(lm), labels).decode_beams(emissions())[0] for labels in (CAPITALS, LABELS)
+            )
+            self.assertEqual(upper[0], SAID.upper())
+            self.assertAlmostEqual(upper[-1], lower[-1], 3)
+            with self.assertRaisesRegex(ValueError, "cannot spell"):
+                pyctcdecoder(PyctcdecodeLM(lm), [*LABELS[:2], *map(chr, range(0x430, 0x44A))]).decode(emissions())
+
+    def test_chinese_is_scored_after_each_character(self):
+        letters = [chr(0x4E00 + index) for index in range(26)]
+        chinese = str.maketrans(string.ascii_lowercase, "".join(letters), " ")
+        lm = trained("chars", tuple(line.translate(chinese) for line in sentences(300)))
+        frames = emissions()[np.repeat([letter != " " for letter in SAID], 2)]
+        decoder = pyctcdecoder(PyctcdecodeLM(lm, alpha=1, beta=0), [*LABELS[:2], *letters])
+        # So narrow a beam loses the right sentence unless it is scored on the way.
+        text, _, _, acoustic, total = decoder.decode_beams(frames, beam_width=1)[0]
+        self.assertEqual(text, SAID.translate(chinese))
+        self.assertAlmostEqual(total - acoustic, lm.score([text])[0].logprob, 3)
 
     def test_another_models_state_is_refused(self):
         first, second = (PyctcdecodeLM(trained(tokenizer)) for tokenizer in TOKENIZERS[:2])
@@ -135,18 +179,32 @@ class Flashlight(unittest.TestCase):
             letters = (LABELS[token] for token, _ in itertools.groupby(best.tokens) if token != BLANK)
             return "".join(letters).replace("|", " ").strip()
 
-        options = flashlight.LexiconFreeDecoderOptions(20, 3, 30, 1, 0, False, flashlight.CriterionType.CTC)
-        for tokenizer in TOKENIZERS:
-            lm = FlashlightLM(trained(tokenizer), LABELS, separator="|")
-            self.assert_decodes(flashlight.LexiconFreeDecoder(options, lm, SPACE, BLANK, []), lm.model, text_of)
+        for tokenizer, labels in itertools.product(TOKENIZERS, (LABELS, CAPITALS)):
+            # Only the decoder holds the adapter.
+            decoder = lexicon_free(FlashlightLM(trained(tokenizer), labels, separator="|"))
+            gc.collect()
+            self.assert_decodes(decoder, trained(tokenizer), text_of)
+        with self.assertRaisesRegex(ValueError, "give the separator"):
+            FlashlightLM(trained("chars"), LABELS)
 
-    def test_pieces_that_start_words(self):
-        lm = FlashlightLM(trained("whitespace"), ["▁the", "▁c", "at"], separator="▁")
-        state, total = lm.start(False), 0.0
-        for index in range(3):
-            state, score = lm.score(state, index)
-            total += score
-        self.assertAlmostEqual(total + lm.finish(state)[1], lm.model.score(["the cat"])[0].logprob, 3)
+    def test_a_stream_keeps_a_bounded_number_of_states(self):
+        lm = FlashlightLM(trained("whitespace"), LABELS, separator="|")
+        decoder, heard = lexicon_free(lm), emissions(" ")
+        decoder.decode_begin()
+        with mock.patch.object(lm, "_most_answers", 500):
+            for _ in range(30):
+                decoder.decode_step(heard.ctypes.data, *heard.shape)
+                decoder.prune(0)
+        self.assertLess(sum(type(each) is Hypothesis for each in gc.get_objects()), 2000)
+
+    def test_pieces_are_joined_by_their_marks(self):
+        for mark, pieces in [("▁", "▁the ▁c at"), ("##", "the c ##at"), ("@@", "the c@@ at")]:
+            lm = FlashlightLM(trained("whitespace"), pieces.split(), separator=mark)
+            state, total = lm.start(False), 0.0
+            for index in range(3):
+                state, score = lm.score(state, index)
+                total += score
+            self.assertAlmostEqual(total + lm.finish(state)[1], lm.model.score(["the cat"])[0].logprob, 3, mark)
         with self.assertRaisesRegex(IndexError, "outside the dictionary"):
             lm.score(state, 3)
         lm.start(False)

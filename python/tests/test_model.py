@@ -3,7 +3,9 @@
 import copy
 import json
 import multiprocessing
+import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,7 +13,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from support import COMMAND, FIXTURES, QUICK, command, fixture_lines, imported, new_path, sentences
+from support import COMMAND, FIXTURES, QUICK, command, fixture_lines, imported, new_path, sentences, trained
 
 import gcnn
 
@@ -35,8 +37,8 @@ class Scores(unittest.TestCase):
         for score, expected in zip(LM.score(iter(LINES), oov="unk"), EXPECTED["sentence_logprobs"], strict=True):
             self.assertEqual(score.token_logprobs.dtype, np.float32)
             np.testing.assert_allclose(score.token_logprobs, expected, atol=1e-4)
-        stream = np.concatenate([score.token_logprobs for score in LM.score(LINES, oov="unk", mode="stream")])
-        np.testing.assert_allclose(stream, EXPECTED["stream_logprobs"], atol=1e-4)
+        for stream in LM.score(["\n".join(LINES)] * 2, oov="unk", mode="stream"):
+            np.testing.assert_allclose(stream.token_logprobs, EXPECTED["stream_logprobs"], atol=1e-4)
         evaluation = LM.evaluate(LINES, mode="sentence")
         self.assertAlmostEqual(evaluation.perplexity / EXPECTED["sentence_perplexity"], 1, 4)
         self.assertEqual(LM.evaluate(FIXTURES / "fairseq/adaptive/text.txt", mode="sentence"), evaluation)
@@ -59,6 +61,26 @@ class Scores(unittest.TestCase):
             states = LM.advance(states, words)
         expected = [score.logprob for score in LM.score(" ".join(line[:-1]) for line in lines)]
         np.testing.assert_allclose(totals, expected, atol=1e-4)
+
+    def test_a_string_is_text_and_words_have_their_places_with_any_tokenizer(self):
+        text = "the cat sät down"
+        for tokenizer in ("whitespace", "bpe", "chars"):
+            with self.subTest(tokenizer):
+                lm = trained(tokenizer)
+                (score,) = lm.score([text], words=True, likeliest=True)
+                places = [(word.word, text[word.start : word.end]) for word in score.word_logprobs]
+                self.assertEqual(places, [(word, word) for word in (*text.split(), "")])
+                states = [lm.start(), lm.start("the"), *lm.advance([lm.start("the")] * 2, [" cat", " cat sät"])]
+                expected = [word.logprob for word in score.word_logprobs[:-1]]
+                np.testing.assert_allclose(lm.score_next(states, ["the", " cat", " sät", " down"]), expected, atol=1e-3)
+                state = lm.start()
+                for id, is_likeliest in zip(score.ids, score.likeliest, strict=True):
+                    self.assertEqual(is_likeliest, lm.distribution(state).argmax() == id)
+                    (state,) = lm.advance([state], [id])
+
+    def test_prompts_are_continued_together_even_from_inside_a_token(self):
+        generated = trained("bpe").generate(["the do", "a cat"], temperature=0, stop=[" down", " off"])
+        self.assertEqual([each.text for each in generated], ["g ran", " sat"])
 
     def test_top_k_is_the_head_of_the_distribution(self):
         state = LM.start(LINES[0])
@@ -89,7 +111,9 @@ class Scores(unittest.TestCase):
             (ValueError, "is empty", lambda: LM.evaluate([])),
             (ValueError, "outside the vocabulary", lambda: LM.advance([LM.start()], [10**6])),
             (ValueError, "outside the vocabulary", lambda: LM.score_next([LM.start()], [2**32 - 1])),
-            (ValueError, "2 tokens", lambda: LM.advance([LM.start()], ["two words"])),
+            (ValueError, "outside the vocabulary", lambda: LM.advance([LM.start()], [-1])),
+            (ValueError, "outside the vocabulary", lambda: LM.decode([10**6])),
+            (ValueError, "is a piece", lambda: trained("bpe").advance([trained("bpe").start()], ["Ġ"])),
             (ValueError, "another model", lambda: LM.top_k(other.start())),
         ]:
             with self.subTest(cause), self.assertRaisesRegex(kind, cause):
@@ -123,6 +147,53 @@ class Processes(unittest.TestCase):
         self.assertLess(len(pickled), 1000)
         self.assertEqual(logprobs(pickle.loads(pickled)), logprobs())
         self.assertEqual(pickle.loads(pickle.dumps(LM.score(LINES)))[0].logprob, logprobs()[0])
+
+    def test_a_model_outlasts_its_files_and_its_pickle_notices_other_weights(self):
+        folder = shutil.copytree(imported(), new_path())
+        lm = gcnn.load(folder, device="cpu", precision="f32")
+        pickled = pickle.dumps(lm)
+        shutil.copytree(trained("whitespace").path, folder, dirs_exist_ok=True)
+        self.assertEqual([logprobs(lm), logprobs(copy.deepcopy(lm))], [logprobs()] * 2)
+        with self.assertRaisesRegex(ValueError, "other weights"):
+            pickle.loads(pickled)
+
+    def test_python_ends_quietly_while_a_daemon_thread_scores(self):
+        script = f"""if True:
+            import gcnn, threading
+            lm, started = gcnn.load({str(imported())!r}, device="cpu"), threading.Event()
+            def score():
+                while True:
+                    lm.score(["a b"])
+                    started.set()
+            threading.Thread(target=score, daemon=True).start()
+            started.wait()"""
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+
+    def test_ctrl_c_while_a_first_score_loads_numpy_is_a_keyboard_interrupt(self):
+        script = f"""if True:
+            import gcnn, sys
+            class Interrupter:
+                def find_spec(name, *_):
+                    if name == "numpy":
+                        raise KeyboardInterrupt
+            sys.meta_path.insert(0, Interrupter)
+            gcnn.load({str(imported())!r}, device="cpu").score(["a b"])"""
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        self.assertEqual(done.stderr.splitlines()[-1], "KeyboardInterrupt")
+
+    @unittest.skipUnless("fork" in multiprocessing.get_all_start_methods(), "needs fork")
+    def test_a_fork_does_not_wait_for_a_thread_that_evaluates_a_pipe(self):
+        pipe = new_path()
+        os.mkfifo(pipe)
+        with ThreadPoolExecutor(1) as thread:
+            evaluation = thread.submit(LM.evaluate, pipe)
+            with pipe.open("w") as writer:
+                child = multiprocessing.get_context("fork").Process(target=int)
+                child.start()
+                child.join()
+                writer.write("\n".join(LINES))
+        self.assertEqual(evaluation.result(), LM.evaluate(LINES))
 
     @unittest.skipUnless("fork" in multiprocessing.get_all_start_methods(), "needs fork")
     def test_forked_workers_compute_even_if_a_thread_was_busy(self):
