@@ -71,7 +71,7 @@ fn main() -> gcnn::Result<()> {
         let mut group = criterion.benchmark_group(name);
         group.sampling_mode(SamplingMode::Flat);
         while let Some(mut benchmark) = benchmarks.next_if(|benchmark| benchmark.group == name) {
-            group.throughput(match benchmark.amount {
+            group.throughput(match benchmark.amount.expect("the paper has no scan") {
                 Amount::Flops(flops) => Throughput::Elements(flops),
                 Amount::Bytes(bytes) => Throughput::BytesDecimal(bytes),
             });

@@ -1,5 +1,5 @@
 //! What ptxas made of the kernels. The simulator runs PTX, so it cannot see any of this, and neither can a user's
-//! build: the worst news comes as `info`. CI runs these with several versions of nvcc; they need `cuobjdump` on the PATH.
+//! build: the worst news comes as `info`. These need `cuobjdump` on the PATH.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

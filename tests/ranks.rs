@@ -254,9 +254,9 @@ fn a_rank_without_tokens_takes_part() {
 /// The softmax writes the table's gradient first and the lookup last, so it belongs in the last bucket.
 fn a_tied_embedding_is_summed_once() {
     let scratch = corpus();
-    let flags = format!("{GCNN} --tied --steps 3");
+    let flags = "--layers [R(32,2)]*2 --window 16 --tied --cutoffs 20,40 --steps 3";
     assert_two_equal_ranks(train(&scratch, "run", &format!("{flags} --gpus 2 --accumulate 2")));
-    assert_follows_one_rank(&scratch, "run", &flags);
+    assert_follows_one_rank(&scratch, "run", flags);
 }
 
 fn lanes_resume_on_any_number_of_gpus() {

@@ -25,6 +25,11 @@ fn model_of(vocabulary: &std::sync::Arc<Vocabulary>, layers: Layers, cutoffs: &[
     let Array { shape, values } = engine.parameter("decoder.embed_tokens.weight").unwrap();
     let values = values.iter().map(|value| 30.0 * value).collect();
     engine.set_parameter("decoder.embed_tokens.weight", &Array { shape, values }).unwrap();
+    // A map that starts at zero would hide its block.
+    for (name, shape) in engine.network().parameters().into_iter().filter(|(name, _)| name.contains(".outputs.")) {
+        let values = (0..shape.iter().product()).map(|index| (index as f32).sin() / 3.0).collect();
+        engine.set_parameter(&name, &Array { shape, values }).unwrap();
+    }
     model
 }
 
@@ -32,8 +37,9 @@ fn gcnn() -> Model {
     model("[(16,3),(16,2)]".parse().unwrap(), &[8, 15])
 }
 
-fn models() -> [Model; 3] {
-    [gcnn(), model(Layers::Lstm(vec![9, 16]), &[8, 15]), model("[(5,1)]".parse().unwrap(), &[])]
+fn models() -> [Model; 4] {
+    let remembering = model("[R(16,2,9)]*2".parse().unwrap(), &[8, 15]);
+    [gcnn(), remembering, model(Layers::Lstm(vec![9, 16]), &[8, 15]), model("[(5,1)]".parse().unwrap(), &[])]
 }
 
 /// The scores of one sequence, computed whole and alone.

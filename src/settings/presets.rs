@@ -29,15 +29,15 @@ pub(crate) struct Benchmark {
 #[derive(Debug)]
 enum Body {
     Gcnn(&'static str),
-    /// Projected blocks, whose model has no weight normalisation.
-    Projected(&'static str),
+    /// Blocks that remember, whose model has no weight normalisation.
+    Remembering(&'static str),
     Lstm(&'static [usize]),
 }
 
 #[derive(Debug)]
 enum Softmax {
     Full,
-    Tied,
+    Tied(&'static [usize]),
     Adaptive(&'static [usize]),
 }
 
@@ -79,7 +79,7 @@ const PRESETS: &[Preset] = &[
         benchmark: PENN_TREEBANK,
         embed: 192,
         body: Body::Gcnn("[(192,4)]*4"),
-        softmax: Softmax::Tied,
+        softmax: Softmax::Tied(&[]),
         recipe: || Recipe {
             mode: Mode::Sentence,
             batch_tokens: 1024,
@@ -95,24 +95,24 @@ const PRESETS: &[Preset] = &[
     Preset {
         name: "ptb-fast",
         benchmark: PENN_TREEBANK,
-        embed: 128,
-        body: Body::Projected("[P(192,3,96)]*6"),
-        softmax: Softmax::Tied,
-        recipe: by_muon,
+        embed: 160,
+        body: Body::Remembering("[R(160,2,80)]*7"),
+        softmax: Softmax::Tied(&[1000, 3000]),
+        recipe: || Recipe { weight_decay: 0.15, dropout: 0.05, ..by_muon() },
     },
     Preset {
         name: "ptb-best",
         benchmark: PENN_TREEBANK,
-        embed: 256,
-        body: Body::Projected("[P(256,3,128)]*7"),
-        softmax: Softmax::Tied,
-        recipe: || Recipe { epochs: Some(14), lr: 0.008, hold: 0.2, weight_decay: 0.15, dropout: 0.25, ..by_muon() },
+        embed: 224,
+        body: Body::Remembering("[R(224,2,112)]*8"),
+        softmax: Softmax::Tied(&[1000, 3000]),
+        recipe: || Recipe { epochs: Some(18), lr: 0.008, hold: 0.2, weight_decay: 0.2, dropout: 0.2, ..by_muon() },
     },
     Preset {
         name: "wikitext-103",
         benchmark: WIKITEXT_103,
         embed: 512,
-        body: Body::Projected("[P(1024,4,512)]*16"),
+        body: Body::Remembering("[R(1024,2,512)]*20"),
         softmax: Softmax::Adaptive(&[10_000, 20_000, 200_000]),
         recipe: || Recipe { mode: Mode::Stream, window: 1024, epochs: Some(10), ..by_muon_at_scale() },
     },
@@ -120,7 +120,7 @@ const PRESETS: &[Preset] = &[
         name: "billion-word",
         benchmark: BILLION_WORD,
         embed: 256,
-        body: Body::Projected("[P(1536,4,768)]*16"),
+        body: Body::Remembering("[R(1536,2,768)]*20"),
         softmax: Softmax::Adaptive(&[10_000, 40_000, 200_000]),
         recipe: || Recipe { epochs: Some(2), valid_every: Some(5000), dropout: 0.0, ..by_muon_at_scale() },
     },
@@ -291,17 +291,17 @@ impl Preset {
     /// Its shape.
     pub fn config(&self) -> Config {
         let layers = match self.body {
-            Body::Gcnn(notation) | Body::Projected(notation) => {
+            Body::Gcnn(notation) | Body::Remembering(notation) => {
                 notation.parse().expect("a preset's layers are well formed")
             }
             Body::Lstm(widths) => Layers::Lstm(widths.to_vec()),
         };
         let (cutoffs, tied) = match self.softmax {
             Softmax::Full => (Vec::new(), false),
-            Softmax::Tied => (Vec::new(), true),
+            Softmax::Tied(cutoffs) => (cutoffs.to_vec(), true),
             Softmax::Adaptive(cutoffs) => (cutoffs.to_vec(), false),
         };
-        let weight_norm = !matches!(self.body, Body::Projected(_));
+        let weight_norm = !matches!(self.body, Body::Remembering(_));
         Config { embed: self.embed, layers, cutoffs, gate: Gate::Glu, weight_norm, tied }
     }
 }

@@ -135,7 +135,7 @@ impl Recipe {
     pub(crate) fn idle_settings(&self, network: &Network, validates: bool) -> Vec<(&'static str, &'static str)> {
         const FOR_ADAMW: &str = "it is for adamw and muon, and the optimiser is nesterov";
         const FOR_VALIDATION: &str = "it needs validation text, and the data has none";
-        let has_no_windows = self.mode == Mode::Sentence && network.context().is_some();
+        let has_no_windows = self.mode == Mode::Sentence && !network.has_time_steps();
         let rules = [
             ("window", has_no_windows, "it is for stream mode, and the mode is sentence"),
             ("momentum", !self.optimizer.uses_momentum(), "the optimiser is adamw, whose momentum is its first beta"),
@@ -210,11 +210,17 @@ impl Recipe {
     }
 
     pub(crate) fn order(&self, network: &Network) -> Order {
-        match (self.mode, network.context()) {
-            (Mode::Stream, Some(_)) => Order::Windows { window: self.window },
-            (Mode::Stream, None) => Order::Lanes { window: self.window },
-            (Mode::Sentence | Mode::Auto, Some(context)) => Order::Sentences { context: context - 1 },
-            (Mode::Sentence | Mode::Auto, None) => Order::Sentences { context: self.window },
+        /// A scan reads this many tokens again before each piece of a line that is longer than a batch.
+        const SCAN_CONTEXT: usize = 128;
+        let window = self.window;
+        match (self.mode, network.has_time_steps()) {
+            (Mode::Stream, true) => Order::Lanes { window },
+            // A scan could carry its memory along lanes too, but it learns more from shuffled windows.
+            (Mode::Stream, false) => Order::Windows { window },
+            (Mode::Sentence | Mode::Auto, true) => Order::Sentences { context: window },
+            (Mode::Sentence | Mode::Auto, false) => {
+                Order::Sentences { context: network.context().map_or(SCAN_CONTEXT, |context| context - 1) }
+            }
         }
     }
 }

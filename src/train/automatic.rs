@@ -7,12 +7,36 @@ use crate::error::Result;
 use crate::model::{Config, Layer, Layers};
 use crate::settings::Recipe;
 
-/// Each width has about twice the arithmetic of the one before.
-pub(super) const WIDTHS: [usize; 11] = [32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024];
-/// A model is given at least this many tokens times its width cubed. With fewer, a narrower one takes the time.
-const TOKENS_PER_CUBED_WIDTH: f64 = 0.6;
-/// A softmax of up to this many words for each channel costs about as much as the layers, so it is full and tied.
-const TIED_WORDS_PER_CHANNEL: usize = 40;
+/// One size of model, with what it needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub(super) struct Size {
+    width: usize,
+    blocks: usize,
+    /// A wider model needs a larger batch to pay for Muon's own products.
+    batch_tokens: usize,
+    /// With fewer tokens than these, the size before it makes better use of the time.
+    pub fewest_tokens: u64,
+}
+
+const fn size(width: usize, blocks: usize, batch_tokens: usize, fewest_tokens: u64) -> Size {
+    Size { width, blocks, batch_tokens, fewest_tokens }
+}
+
+pub(super) const SIZES: [Size; 11] = [
+    size(32, 2, 256, 0),
+    size(48, 2, 512, 60_000),
+    size(64, 3, 512, 150_000),
+    size(96, 3, 1024, 500_000),
+    size(128, 6, 2048, 2_500_000),
+    size(192, 6, 2048, 12_000_000),
+    size(256, 7, 2048, 25_000_000),
+    size(384, 8, 16_384, 70_000_000),
+    size(512, 10, 16_384, 150_000_000),
+    size(768, 12, 32_768, 350_000_000),
+    size(1024, 16, 32_768, 900_000_000),
+];
+/// Every step updates all of a tied table, which costs too much beyond this many words for each channel.
+const TIED_WORDS_PER_CHANNEL: usize = 400;
 /// Beyond this many epochs, a model only learns its text by heart.
 pub(super) const MOST_EPOCHS: u64 = 40;
 /// A CPU trains on at most this many tokens in all, which takes an hour or two on two cores.
@@ -30,60 +54,63 @@ impl Circumstances {
     pub fn of(dataset: &Dataset, is_gpu: bool) -> Circumstances {
         Circumstances { training_tokens: dataset.train().tokens(), vocab_size: dataset.vocabulary().len(), is_gpu }
     }
+
+    /// How many tokens a run without a deadline sees, epochs included.
+    fn tokens_to_see(self) -> u64 {
+        // A book repays many epochs, and a large corpus few.
+        let epochs = (500.0 / (self.training_tokens as f64).cbrt()).round().clamp(4.0, MOST_EPOCHS as f64) as u64;
+        let affordable = if self.is_gpu { u64::MAX } else { CPU_TOKENS };
+        (epochs * self.training_tokens).min(affordable)
+    }
 }
 
-/// Returns projected blocks, trained by Muon for as many epochs as suit the corpus.
+/// Returns blocks that remember, trained by Muon for as many epochs as suit the corpus.
 pub(super) fn for_corpus(circumstances: Circumstances) -> Result<(Config, Recipe)> {
-    let Circumstances { training_tokens, is_gpu, .. } = circumstances;
-    // A book repays many epochs, and a large corpus few.
-    let epochs = (500.0 / (training_tokens as f64).cbrt()).round().clamp(4.0, MOST_EPOCHS as f64) as u64;
-    let affordable = if is_gpu { u64::MAX } else { CPU_TOKENS };
-    let tokens = (epochs * training_tokens).min(affordable);
-    let width = WIDTHS.into_iter().rfind(|&width| tokens_needed(width) <= tokens as f64).unwrap_or(WIDTHS[0]);
-    let mut recipe = recipe_for(width, tokens as f64, circumstances)?;
-    match epochs.min(affordable / training_tokens) {
+    let tokens = circumstances.tokens_to_see();
+    let size = Size::for_corpus(circumstances);
+    let mut recipe = size.recipe(tokens as f64, circumstances)?;
+    match tokens / circumstances.training_tokens {
         0 => recipe.steps = Some(tokens / recipe.batch_tokens as u64),
         epochs => recipe.epochs = Some(epochs),
     }
-    Ok((shape_of(width, circumstances)?, recipe))
+    Ok((size.shape(circumstances)?, recipe))
 }
 
-/// Returns the fewest tokens on which a model of this width is worth training.
-pub(super) fn tokens_needed(width: usize) -> f64 {
-    TOKENS_PER_CUBED_WIDTH * (width as f64).powi(3)
-}
+impl Size {
+    pub fn for_corpus(circumstances: Circumstances) -> Size {
+        let tokens = circumstances.tokens_to_see();
+        SIZES.into_iter().rfind(|size| size.fewest_tokens <= tokens).unwrap_or(SIZES[0])
+    }
 
-pub(super) fn shape_of(width: usize, circumstances: Circumstances) -> Result<Config> {
-    let vocab_size = circumstances.vocab_size;
-    let blocks = (width.ilog2() as usize).saturating_sub(3).max(width / 64);
-    let taps = if width < 192 { 3 } else { 4 };
-    let mut config = Config::preset("small")?;
-    config.embed = width;
-    config.layers = Layers::Gcnn(vec![Layer::projected(width, taps, width / 2); blocks]);
-    config.weight_norm = false;
-    config.tied = vocab_size <= TIED_WORDS_PER_CHANNEL * width;
-    config.cutoffs = vec![2000, 10_000, 50_000];
-    config.fit_cutoffs(vocab_size);
-    Ok(config)
-}
+    pub fn shape(self, circumstances: Circumstances) -> Result<Config> {
+        let Size { width, blocks, .. } = self;
+        let vocab_size = circumstances.vocab_size;
+        let mut config = Config::preset("ptb-fast")?;
+        config.embed = width;
+        config.layers = Layers::Gcnn(vec![Layer::remembering(width, 2, width / 2); blocks]);
+        config.tied = vocab_size <= TIED_WORDS_PER_CHANNEL * width;
+        config.cutoffs = if config.tied { vec![1000, 4000, 12_000, 50_000] } else { vec![2000, 10_000, 50_000] };
+        // A cutoff pays only if most words lie beyond it.
+        config.fit_cutoffs(vocab_size / 2);
+        Ok(config)
+    }
 
-/// Returns the recipe for a model of this `width` that will see about so many `tokens`. It has no length yet.
-pub(super) fn recipe_for(width: usize, tokens: f64, circumstances: Circumstances) -> Result<Recipe> {
-    let epochs = (tokens / circumstances.training_tokens as f64).clamp(1.0, MOST_EPOCHS as f64);
-    // A wider model needs a larger batch to pay for Muon's own products.
-    let tokens_per_channel = if width <= 256 { 8 } else { 32 };
-    let rounded = |value: f64| (1000.0 * value).round() as f32 / 1000.0;
-    Ok(Recipe {
-        window: 64.max(width / 2).next_power_of_two(),
-        batch_tokens: (tokens_per_channel * width).next_power_of_two(),
-        epochs: None,
-        lr: rounded((1.5 / width as f64).min(0.02)),
-        // Only a text that comes again can be learnt by heart.
-        dropout: rounded(0.075 * epochs.ln()),
-        weight_decay: rounded(0.02 * epochs),
-        mode: Recipe::default().mode,
-        ..Recipe::for_preset("ptb-fast")?
-    })
+    /// Returns the recipe for a model that will see about so many `tokens`. It has no length yet.
+    pub fn recipe(self, tokens: f64, circumstances: Circumstances) -> Result<Recipe> {
+        let epochs = (tokens / circumstances.training_tokens as f64).clamp(1.0, MOST_EPOCHS as f64);
+        let rounded = |value: f64| (1000.0 * value).round() as f32 / 1000.0;
+        Ok(Recipe {
+            window: self.width.next_power_of_two().max(64),
+            batch_tokens: self.batch_tokens,
+            epochs: None,
+            lr: rounded((1.5 / self.width as f64).min(0.02)),
+            // Only a text that comes again can be learnt by heart.
+            dropout: rounded(0.075 * (epochs / 2.0).max(1.0).ln()),
+            weight_decay: rounded(0.02 * epochs),
+            mode: Recipe::default().mode,
+            ..Recipe::for_preset("ptb-fast")?
+        })
+    }
 }
 
 #[cfg(test)]
@@ -104,7 +131,7 @@ mod tests {
         };
         assert_eq!(chosen(1, false), (32, Some(40), None));
         assert_eq!(chosen(56_000, false), (96, Some(13), None));
-        assert_eq!(chosen(2_000_000, false), (192, Some(4), None));
+        assert_eq!(chosen(2_000_000, false), (128, Some(4), None));
         assert_eq!(chosen(100_000_000, false), (256, None, Some(14_648)));
         assert_eq!(chosen(100_000_000, true), (768, Some(4), None));
     }

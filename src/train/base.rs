@@ -148,8 +148,7 @@ impl Base {
                 let is_another = name_of_base(job).is_some_and(|name| Some(name) != earlier.origin.base);
                 if is_another && (job.init.is_none() || earlier.origin.init.is_none()) {
                     let (named, _) = Base::named_by(job)?.defaults(job, dataset, is_gpu, None)?;
-                    let named = job.shape.apply(named, dataset.vocabulary().len())?;
-                    if let Some(difference) = first_difference(&earlier.shape, &named, |_| true) {
+                    if let Some(difference) = difference_from_base(earlier, named, job, dataset.vocabulary().len())? {
                         return Err(Error::cannot_resume(folder)(Conflict::Shape(difference)));
                     }
                 }
@@ -169,6 +168,19 @@ impl Base {
             },
         })
     }
+}
+
+/// Says how the shape of the `earlier` run differs from that of another `base` with the job's changes, if it does.
+fn difference_from_base(earlier: &RunRecord, mut base: Config, job: &Job, vocab_size: usize) -> Result<Option<String>> {
+    if earlier.origin.base.is_none() {
+        // A run from before bases were recorded knew no scan, so it began under another meaning of such a preset.
+        if matches!(&base.layers, Layers::Gcnn(layers) if layers.iter().any(|layer| layer.remembers)) {
+            return Ok(None);
+        }
+        // Tying then dropped the cutoffs.
+        base.cutoffs.retain(|_| !earlier.shape.tied);
+    }
+    Ok(first_difference(&earlier.shape, &job.shape.apply(base, vocab_size)?, |_| true))
 }
 
 /// The name by which a run records the base that `job` names, if it names any.

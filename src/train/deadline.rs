@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::automatic::{self, Circumstances, MOST_EPOCHS, WIDTHS};
+use super::automatic::{Circumstances, MOST_EPOCHS, SIZES, Size};
 use super::fit::check_fit;
 use super::job::Job;
 use super::stepper::Stepper;
@@ -92,50 +92,47 @@ impl<'a> Trial<'a> {
     /// Returns the widest model that there is time to train, and its recipe, which has no length yet.
     pub fn choose_size(&mut self, corpus: Circumstances) -> Result<(Config, Recipe)> {
         let useful_tokens = (MOST_EPOCHS * corpus.training_tokens) as f64;
-        let speed_of = |width| {
-            let recipe = Recipe {
-                steps: Some(1),
-                ..self.job.recipe.apply(&automatic::recipe_for(width, useful_tokens, corpus)?)
-            };
-            self.measure(&automatic::shape_of(width, corpus)?, &recipe)
+        let speed_of = |size: Size| {
+            let recipe = Recipe { steps: Some(1), ..self.job.recipe.apply(&size.recipe(useful_tokens, corpus)?) };
+            self.measure(&size.shape(corpus)?, &recipe)
         };
         // The first trial is narrow, so that it is short on any device.
-        let mut width = automatic::for_corpus(corpus)?.0.embed.min(WIDTHS[2]);
-        let mut speed = speed_of(width)?;
+        let mut size = Size::for_corpus(corpus).min(SIZES[2]);
+        let mut speed = speed_of(size)?;
         for _ in 1..MOST_TRIALS {
             let better =
-                self.widest(speed.affordable_tokens() * self.token_cost(width, corpus)?, useful_tokens, corpus)?;
-            if better == width {
+                self.widest(speed.affordable_tokens() * self.token_cost(size, corpus)?, useful_tokens, corpus)?;
+            if better == size {
                 break;
             }
-            (width, speed) = (better, speed_of(better)?);
+            (size, speed) = (better, speed_of(better)?);
         }
 
-        let shape = automatic::shape_of(width, corpus)?;
+        let shape = size.shape(corpus)?;
         self.chosen = Some((shape.clone(), speed));
-        Ok((shape, automatic::recipe_for(width, speed.affordable_tokens().min(useful_tokens), corpus)?))
+        Ok((shape, size.recipe(speed.affordable_tokens().min(useful_tokens), corpus)?))
     }
 
-    /// Returns the largest width that fits the memory, and whose tokens cost at most these `multiply_adds`.
-    fn widest(&self, multiply_adds: f64, useful_tokens: f64, corpus: Circumstances) -> Result<usize> {
-        let mut widest = WIDTHS[0];
-        for width in WIDTHS {
-            let needed = automatic::tokens_needed(width);
-            if needed > useful_tokens || needed * self.token_cost(width, corpus)? > multiply_adds {
+    /// Returns the largest size that fits the memory, and whose tokens cost at most these `multiply_adds`.
+    fn widest(&self, multiply_adds: f64, useful_tokens: f64, corpus: Circumstances) -> Result<Size> {
+        let mut widest = SIZES[0];
+        for size in SIZES {
+            let needed = size.fewest_tokens as f64;
+            if needed > useful_tokens || needed * self.token_cost(size, corpus)? > multiply_adds {
                 break;
             }
-            let recipe = automatic::recipe_for(width, needed, corpus)?;
-            match self.check_fit(&automatic::shape_of(width, corpus)?, &recipe) {
+            let recipe = size.recipe(needed, corpus)?;
+            match self.check_fit(&size.shape(corpus)?, &recipe) {
                 Err(Error::OutOfMemory { .. }) => break,
                 other => other?,
             }
-            widest = width;
+            widest = size;
         }
         self.team.broadcast(self.team.leads().then_some(widest))
     }
 
-    fn token_cost(&self, width: usize, corpus: Circumstances) -> Result<f64> {
-        let network = automatic::shape_of(width, corpus)?.network(corpus.vocab_size)?;
+    fn token_cost(&self, size: Size, corpus: Circumstances) -> Result<f64> {
+        let network = size.shape(corpus)?.network(corpus.vocab_size)?;
         Ok(flops::multiply_adds_per_token(&network, &self.dataset.sample()?) as f64)
     }
 

@@ -315,7 +315,7 @@ fn every_target_is_in_one_part_and_every_lane_stays_with_its_rank() {
                         segments.extend(divider.fill(&batch, rank, pass, &mut part));
                         found.extend(scored(&part));
                     }
-                    if network.context().is_none() && mode == Mode::Stream {
+                    if network.has_time_steps() && mode == Mode::Stream {
                         assert_eq!(segments, Vec::from_iter(divider.lanes_of(rank, batch.segments.len())));
                     }
                 }

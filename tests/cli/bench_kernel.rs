@@ -42,7 +42,7 @@ fn every_variant_agrees_for_every_gate() {
 }
 
 #[test]
-fn softmax_bottleneck_and_update_count_their_own_work() {
+fn the_other_kernels_count_their_own_work() {
     for cluster in ["head", "tail"] {
         let rows =
             bench(&format!("softmax --rows 260 --width 12 --words 500 --cluster {cluster} --pass forward,wgrad"));
@@ -54,6 +54,11 @@ fn softmax_bottleneck_and_update_count_their_own_work() {
     let [row] = bench("bottleneck --rows 260 --width 24 --inner 8 --taps 3").try_into().unwrap();
     assert_eq!(row["fused"], false);
     assert_eq!(work(&row, "tflops", 1e12), 2.0 * 260.0 * (24.0 * 16.0 + 24.0 * 16.0 + 8.0 * 48.0));
+
+    // It reads three values of four bytes for each channel, and writes one.
+    let [forward, dgrad] = bench("scan --rows 700 --width 24 --pass forward,dgrad").try_into().unwrap();
+    assert_eq!(work(&forward, "gbps", 1e9), 700.0 * 24.0 * 16.0);
+    assert_eq!((&dgrad["pass"], &dgrad["launches"]), (&json!("dgrad"), &json!(["scan"])));
 
     let [row] = bench("update --parameters 50000").try_into().unwrap();
     assert_eq!((&row["pass"], work(&row, "gbps", 1e9)), (&Value::Null, 24.0 * 50_000.0));

@@ -26,9 +26,9 @@ fn more_epochs_end_as_an_unbroken_run_does_and_omitted_flags_come_from_the_check
 }
 
 #[test]
-fn a_tied_model_resumes_and_stays_tied() {
+fn a_tied_model_that_remembers_resumes_and_stays_tied() {
     let scratch = scratch();
-    let flags = "--preset small --tied --embed 8 --layers [(16,2)] --batch-tokens 64 --log-every 1 --valid-every 2";
+    let flags = "--preset small --tied --cutoffs 5 --embed 8 --layers [R(16,2)] --batch-tokens 64 --log-every 1 --valid-every 2";
     scratch.run(&format!("train text --out whole --steps 4 {flags}")).succeeded();
     scratch.run(&format!("train text --out parts --steps 2 {flags}")).succeeded();
     scratch.run("train text --out parts --steps 4 --resume --tied=false").refused("its tied is true, not false");

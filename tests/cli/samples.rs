@@ -97,7 +97,8 @@ fn runs_of_version_2_go_on_by_their_own_commands() {
 
     let blocks = "--layers [P(4,2)] --optimizer muon --schedule constant --mode sentence --window 8 --batch-tokens 64";
     for (run, command, expected) in [
-        ("run", format!("book.txt {blocks} --tokenizer words"), [3.226_257, 3.230_008]),
+        // The preset had no scan and no cutoffs then.
+        ("run", format!("book.txt --preset ptb-fast {blocks} --tokenizer words"), [3.226_257, 3.230_008]),
         ("lstm", "text --lstm 4 --lr 1 --batch-tokens 4 --window 2".to_owned(), [1.788_598, 1.746_902]),
     ] {
         let command = format!("train {command} --embed 4 --log-every 1 --precision f32 --out {run} --resume --steps 4");

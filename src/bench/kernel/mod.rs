@@ -17,7 +17,7 @@ use crate::error::{Result, ensure};
 use crate::random::Rng;
 use crate::tape::Gate;
 
-/// Longer than any context here, and a prime so that no two tiles hold the same rows.
+/// Longer than any context or memory here, and a prime so that no two tiles hold the same rows.
 const PERIOD: usize = 127;
 /// Enough for the widest rows that the update's network has. More parameters only add rows.
 const MOST_CHECKED_PARAMETERS: usize = 12_000_000;
@@ -67,7 +67,9 @@ impl Rig {
         let rows = self.kernel.rows();
         match self.kernel {
             Kernel::Update { .. } => updates(self.kernel, &self.options),
-            Kernel::Conv { .. } | Kernel::Bottleneck { .. } | Kernel::Softmax { .. } => self.run(pass, rows, rows),
+            Kernel::Conv { .. } | Kernel::Scan { .. } | Kernel::Bottleneck { .. } | Kernel::Softmax { .. } => {
+                self.run(pass, rows, rows)
+            }
         }
     }
 

@@ -16,7 +16,7 @@ pub struct Benchmark {
     /// The device, the precision, the pass and the sizes.
     pub name: String,
     /// The work of one run.
-    pub amount: Amount,
+    pub amount: Option<Amount>,
     kernel: Kernel,
     pass: Pass,
     options: Options,

@@ -25,6 +25,8 @@ const UPDATE_BYTES_PER_PARAMETER: usize = 6 * size_of::<f32>();
 pub enum Kernel {
     /// A causal convolution with its bias and gate.
     Conv { rows: usize, inputs: usize, width: usize, taps: usize, gate: Gate },
+    /// The scan of a GLU that remembers, with that gate.
+    Scan { rows: usize, width: usize },
     /// A residual bottleneck block.
     Bottleneck { rows: usize, width: usize, inner: usize, taps: usize },
     /// One cluster of the softmax, with its loss.
@@ -58,6 +60,7 @@ impl Kernel {
     pub fn name(self) -> &'static str {
         match self {
             Kernel::Conv { .. } => "conv",
+            Kernel::Scan { .. } => "scan",
             Kernel::Bottleneck { .. } => "bottleneck",
             Kernel::Softmax { .. } => "softmax",
             Kernel::Update { .. } => "update",
@@ -66,30 +69,39 @@ impl Kernel {
 
     pub(super) fn rows(self) -> usize {
         match self {
-            Kernel::Conv { rows, .. } | Kernel::Bottleneck { rows, .. } | Kernel::Softmax { rows, .. } => rows,
+            Kernel::Conv { rows, .. }
+            | Kernel::Scan { rows, .. }
+            | Kernel::Bottleneck { rows, .. }
+            | Kernel::Softmax { rows, .. } => rows,
             Kernel::Update { .. } => SMALL,
         }
     }
 
-    /// Only for sizes that [`Kernel::network`] accepts.
-    pub fn amount(self) -> Amount {
+    /// Only for sizes that [`Kernel::network`] accepts. A scan has none, since its bytes depend on the number format.
+    pub fn amount(self) -> Option<Amount> {
         let weights = match self {
             Kernel::Conv { inputs, width, taps, gate, .. } => taps * inputs * gate.parts() * width,
             Kernel::Bottleneck { width, inner, taps, .. } => 2 * inner * (2 * width + taps * inner),
             Kernel::Softmax { width, words, .. } => width * words,
-            Kernel::Update { parameters } => return Amount::Bytes((parameters * UPDATE_BYTES_PER_PARAMETER) as u64),
+            Kernel::Scan { .. } => return None,
+            Kernel::Update { parameters } => {
+                return Some(Amount::Bytes((parameters * UPDATE_BYTES_PER_PARAMETER) as u64));
+            }
         };
-        Amount::Flops(2 * (self.rows() * weights) as u64)
+        Some(Amount::Flops(2 * (self.rows() * weights) as u64))
     }
 
     /// Whether `launch` is part of what is measured.
     pub(super) fn includes(self, pass: Pass, launch: &KernelTime) -> bool {
+        if let Kernel::Scan { .. } = self {
+            return launch.pass == pass && launch.kernel.starts_with("scan");
+        }
         let Kernel::Softmax { cluster, .. } = self else {
             return launch.pass == pass && (pass == Pass::Update || launch.layer.starts_with("the kernel"));
         };
         let is_own = launch.layer == if cluster == Cluster::Head { "output" } else { "output.tail.0.2" };
         // A tail without logits does the data gradient's product in its forward launch, which then has twice the work.
-        let does_both = launch.pass == Pass::Forward && Amount::Flops(launch.work.flops / 2) == self.amount();
+        let does_both = launch.pass == Pass::Forward && Some(Amount::Flops(launch.work.flops / 2)) == self.amount();
         match pass {
             Pass::Forward => launch.pass == pass && (is_own || launch.kernel == "softmax_merge"),
             Pass::Dgrad => is_own && (launch.pass == pass || does_both),
@@ -109,6 +121,7 @@ impl Kernel {
         ensure_setting!((1..=MAX_BATCH_ROWS).contains(&rows), "measuring", "rows" = rows, "1 to {MAX_BATCH_ROWS}");
         let network = match self {
             Kernel::Conv { inputs, width, taps, gate, .. } => around_convolution(inputs, width, taps, gate),
+            Kernel::Scan { width, .. } => around_scan(width),
             Kernel::Bottleneck { width, inner, taps, .. } => around_bottleneck(width, inner, taps),
             Kernel::Softmax { width, words, cluster, .. } => around_softmax(width, words, cluster),
             Kernel::Update { parameters } => with_parameters(parameters),
@@ -127,6 +140,7 @@ impl fmt::Display for Kernel {
             Kernel::Conv { rows, inputs, width, taps, gate } => {
                 write!(f, "rows {rows}, inputs {inputs}, width {width}, taps {taps}, {}", lowercase(gate))
             }
+            Kernel::Scan { rows, width } => write!(f, "rows {rows}, width {width}"),
             Kernel::Bottleneck { rows, width, inner, taps } => {
                 write!(f, "rows {rows}, width {width}, inner {inner}, taps {taps}")
             }
@@ -151,6 +165,14 @@ fn around_convolution(inputs: usize, width: usize, taps: usize, gate: Gate) -> R
     };
     let y = tape.conv("the kernel", x, width, taps, gate)?;
     tape.set_weight_norm(false);
+    tape.softmax("output", y)
+}
+
+fn around_scan(width: usize) -> Result<Network> {
+    let mut tape = Tape::new(SMALL)?;
+    tape.set_weight_norm(false);
+    let x = tape.embed("embedding", SMALL)?;
+    let y = tape.scanned_conv("the kernel", x, width, 1, Gate::Glu)?;
     tape.softmax("output", y)
 }
 

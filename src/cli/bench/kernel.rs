@@ -23,6 +23,7 @@ of a gradient or an update. On the CPU, --precision auto is the fastest format o
 
 Examples:
   gcnn bench kernel conv --rows 8192,32768 --pass forward,dgrad,wgrad --variant all
+  gcnn bench kernel scan --width 128,512 --pass forward,dgrad
   gcnn bench kernel bottleneck --inner 128,256
   gcnn bench kernel softmax --cluster tail --rows 600 --width 128 --words 180000
   ncu --profile-from-start off gcnn bench kernel conv --once";
@@ -54,6 +55,17 @@ enum Sweep {
         /// The unit
         #[arg(long, value_enum, default_value_t)]
         gate: Gate,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// The scan of a GLU that remembers, over one sequence
+    Scan {
+        /// Tokens
+        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "15000")]
+        rows: Vec<usize>,
+        /// Channels, after the gate
+        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "512")]
+        width: Vec<usize>,
         #[command(flatten)]
         settings: Settings,
     },
@@ -214,6 +226,9 @@ impl Sweep {
                 let kernel = |[rows, inputs, width, taps]: [usize; 4]| Kernel::Conv { rows, inputs, width, taps, gate };
                 (combinations([rows, inputs, width, taps])?.map(kernel).collect(), settings)
             }
+            Sweep::Scan { rows, width, settings } => {
+                (combinations([rows, width])?.map(|[rows, width]| Kernel::Scan { rows, width }).collect(), settings)
+            }
             Sweep::Bottleneck { rows, width, inner, taps, settings } => {
                 let kernel = |[rows, width, inner, taps]: [usize; 4]| Kernel::Bottleneck { rows, width, inner, taps };
                 (combinations([rows, width, inner, taps])?.map(kernel).collect(), settings)
@@ -287,6 +302,7 @@ impl<'a> Row<'a> {
         let Timing { median: seconds, spread, .. } = timing;
         let mut names: Vec<&str> = launches.iter().map(|launch| launch.kernel.as_str()).collect();
         names.dedup();
+        let traffic = Amount::Bytes(launches.iter().map(|launch| launch.work.bytes).sum());
         Row {
             bench: "kernel",
             kernel,
@@ -299,7 +315,7 @@ impl<'a> Row<'a> {
             fused: options.fuse_blocks,
             seconds,
             spread,
-            rate: match kernel.amount() {
+            rate: match kernel.amount().unwrap_or(traffic) {
                 Amount::Flops(flops) => Rate::Tflops(flops as f64 / seconds / 1e12),
                 Amount::Bytes(bytes) => Rate::Gbps(bytes as f64 / seconds / 1e9),
             },

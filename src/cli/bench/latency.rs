@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use gcnn::bench::latency::{Case, MARKERS, random_model};
 use gcnn::bench::peer::Peer;
 use gcnn::bench::{Size, probe};
-use gcnn::{Error, Result};
+use gcnn::{Error, Layers, Result};
 
 use super::comparison::{Comparison, Row};
 use super::{BudgetArgs, positive, setting, with_setting};
@@ -137,7 +137,7 @@ impl Args {
         let is_preset = subject.preset.is_some() && vocab_size == subject.vocab_size;
         subject.vocab_size = vocab_size;
         subject.config.fit_cutoffs(vocab_size);
-        Ok(Entrant { is_lstm: subject.network()?.context().is_none(), is_preset, subject })
+        Ok(Entrant { is_lstm: matches!(subject.config.layers, Layers::Lstm(_)), is_preset, subject })
     }
 }
 

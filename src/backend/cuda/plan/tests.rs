@@ -90,12 +90,13 @@ fn muons_launches_do_not_grow_with_depth() {
     let launches = |blocks: usize| {
         let config = Config {
             layers: format!("[P(192,3,96)]*{blocks}").parse().unwrap(),
+            cutoffs: Vec::new(),
             ..Config::preset("ptb-fast").unwrap()
         };
         let network = config.network(10_000).unwrap();
         preview(&network, &batch(&network, 100, 20), Some(Optimizer::Muon), &Options::default()).unwrap().launches
     };
-    assert!(launches(6).len() <= 125, "{}", launches(6).len());
+    assert!(launches(6).len() <= 90, "{}", launches(6).len());
     assert_eq!(count(&launches(24), "muon"), count(&launches(6), "muon"));
 }
 
