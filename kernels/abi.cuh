@@ -307,6 +307,8 @@ struct LogitGradientArgs {
     Matrix exponentials;
     // softmax_scales leaves most of that to the products, and writes the Gemm's field of this name.
     float* part_scales;
+    // What each of the cluster's rows has its loss multiplied by.
+    const float* loss_weights;
 };
 
 struct NarrowTailArgs {
@@ -444,4 +446,80 @@ struct MuonArgs {
     // The first of each pair is a slab's share of its direction's squared norm.
     const float2* statistics;
     float smallest_norm;
+};
+
+// ---- Operations on a caller's tensors ----
+
+enum Element : int { F32, BF16, F16 };
+
+struct Elements {
+    void* data;
+    Element element;
+};
+
+// A caller has `parts` groups of `width` values one after another. Ours take turns by 32, and are padded with zeros.
+struct Interleaving {
+    int parts;
+    int width;
+};
+
+// Ours is [row][tap][column], with these pitches. Theirs is in the same order, and dense.
+struct ExchangeArgs {
+    Elements theirs;
+    Elements ours;
+    int rows;
+    int taps;
+    int columns;
+    int tap_pitch;
+    int row_pitch;
+    Interleaving row_parts;
+    Interleaving column_parts;
+    // If set, it stands for `row_parts`: each of our rows' token, NO_TOKEN or BAD_TOKEN.
+    const int* tokens;
+    // If set, what comes in is a gradient, to which the `gradient_scale` is fitted.
+    Settings* settings;
+};
+
+constexpr int NO_TOKEN = -1;
+// Its row is filled with NaN.
+constexpr int BAD_TOKEN = -2;
+
+// The parts of an upload that say where the sequences are, which the device makes itself from a caller's bounds.
+struct SequencesArgs {
+    // Each sequence's first token. If it is null, all are equally long.
+    const int* starts;
+    int sequences;
+    int token_count;
+    int gap;
+    int rows;
+    int live_rows;
+    int slot_count;
+    float gradient_scale;
+    Settings* settings;
+    Span* row_span;
+    Span* slot_span;
+    int* tokens;
+    uint32_t* keys;
+    int* segments;
+};
+
+// The same for the softmax's clusters. Each tail has as many slots as there are rows.
+struct TargetsArgs {
+    const int64_t* targets;
+    int64_t ignored;
+    int token_count;
+    int rows;
+    // A cluster's live rows are a multiple of this.
+    int row_multiple;
+    // Each cluster's first word, and then the size of the vocabulary.
+    int first_words[9];
+    // Each cluster's parts when it has all rows, and the most that it can have.
+    int fewest_parts[8];
+    int most_parts[8];
+    Cluster* clusters;
+    int* tokens;
+    int* head_targets;
+    int* slots;
+    int* slot_rows;
+    int* slot_targets;
 };

@@ -131,7 +131,7 @@ struct RowGradient {
     int row;
     int target = args.scores.targets[row];
     float log_sum = args.scores.log_sums[row];
-    float loss_scale = args.settings->loss_scale;
+    float loss_scale = args.settings->loss_scale * (args.loss_weights ? args.loss_weights[row] : 1.f);
 
     DEVICE float scale(int part) const {
         const float largest = args.scores.parts[int64_t(row) * args.scores.cluster->parts + part].x;

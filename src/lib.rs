@@ -5,6 +5,7 @@
 //! - [`WordScorer`] serves a speech decoder, and [`rescore`] picks from its n-best lists.
 //! - [`data`] prepares text. [`import_fairseq`] and [`export_fairseq`] read and write another program's model.
 //! - [`Tape`] records a model of your own, which an [`Engine`] scores and trains.
+//! - [`operation`] runs single layers on the memory of another framework.
 //! - [`bench`](mod@bench) and [`doctor`] measure and check a device.
 //!
 //! [`Options`] says where they compute: on the first GPU if there is one, and otherwise on the CPU. The library never
@@ -40,6 +41,7 @@ mod text;
 mod threads;
 pub mod train;
 
+pub use backend::operation;
 pub use backend::tuning::{Build, TuningInfo};
 pub use backend::{Device, DeviceInfo, Engine, Kernels, Optimizer, Options, Precision, Step, StepReport};
 pub use error::{Conflict, Error, Occupant, Remedy, Result};

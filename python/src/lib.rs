@@ -7,6 +7,7 @@ mod decoding;
 mod errors;
 mod interpreter;
 mod model;
+mod operation;
 mod settings;
 mod training;
 
@@ -20,6 +21,8 @@ mod _native {
     use crate::decoding::{Prefix, WordScorer};
     #[pymodule_export]
     use crate::model::{Model, State, read_parameters, write_parameters};
+    #[pymodule_export]
+    use crate::operation::Operation;
     #[pymodule_export]
     use crate::training::{compare, plan, prepare, train};
 

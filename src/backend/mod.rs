@@ -5,6 +5,7 @@ pub(crate) mod cuda;
 mod dropout;
 mod engine;
 pub(crate) mod flops;
+pub mod operation;
 pub(crate) mod optimizer;
 mod options;
 mod pending;

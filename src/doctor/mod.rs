@@ -1,11 +1,12 @@
 //! Finds out what this build and this machine can run, and checks every kernel: what `gcnn doctor` reports.
 
+mod operations;
 mod probes;
 
 use probes::Probe;
 use serde::Serialize;
 
-use crate::backend::cuda::{self, ARCHITECTURES};
+use crate::backend::cuda::{self, ARCHITECTURES, Guest};
 use crate::backend::{self, Device, DeviceInfo, Engine, Kernels, Options};
 use crate::bench::agreement::{reference_options, tolerance};
 use crate::error::{Error, Result};
@@ -104,7 +105,17 @@ pub fn examine(options: &Options, mut report: impl FnMut(Check) -> Result<()>) -
             }
         }
     }
-    Ok(())
+    match options.device {
+        Device::Cuda(index) => report(check_operations(index, options)?),
+        Device::Auto | Device::Cpu => Ok(()),
+    }
+}
+
+fn check_operations(index: usize, options: &Options) -> Result<Check> {
+    let info = backend::probe(options)?.device().clone();
+    let mut guest = Guest::open(index, options)?;
+    let worst = operations::cases()?.iter().try_fold(0.0, |worst, case| Ok(case.error(&mut guest)?.max(worst)));
+    Ok(Check::new("operations on borrowed memory", worst, tolerance(&info), guest.launched_kernels(), options, &info))
 }
 
 /// `None` if the device has no such kernel.
@@ -124,18 +135,31 @@ fn check(probe: Probe, options: &Options, info: &DeviceInfo) -> Option<Check> {
         Ok::<_, Error>(Some(error))
     };
     let result = compare().transpose()?;
-    let error = *result.as_ref().unwrap_or(&f64::INFINITY);
-    Some(Check {
-        name: format!("{} {}", options.variant.as_deref().unwrap_or(info.kernels), probe.name()),
-        device: info.device.clone(),
-        error,
-        tolerance,
-        ok: error <= tolerance,
-        launched,
-        is_fatal: result.is_err() && backend::probe(options).is_err(),
-        failure: result.err().map(|error| error.to_string()),
-        is_portable: options.kernels == Kernels::Portable && options.device != Device::Cpu,
-    })
+    Some(Check::new(&probe.name(), result, tolerance, launched, options, info))
+}
+
+impl Check {
+    fn new(
+        name: &str,
+        result: Result<f64>,
+        tolerance: f64,
+        launched: Vec<String>,
+        options: &Options,
+        info: &DeviceInfo,
+    ) -> Check {
+        let error = *result.as_ref().unwrap_or(&f64::INFINITY);
+        Check {
+            name: format!("{} {name}", options.variant.as_deref().unwrap_or(info.kernels)),
+            device: info.device.clone(),
+            error,
+            tolerance,
+            ok: error <= tolerance,
+            launched,
+            is_fatal: result.is_err() && backend::probe(options).is_err(),
+            failure: result.err().map(|error| error.to_string()),
+            is_portable: options.kernels == Kernels::Portable && options.device != Device::Cpu,
+        }
+    }
 }
 
 #[cfg(test)]

@@ -92,8 +92,7 @@ impl Derivation<'_> {
 
     /// Adds a share that is already in memory. It costs a fused operation only if something must be done to it.
     fn add_stored_share(&mut self, buffer: Buffer, share: Buffer) {
-        const NOTHING: Backprop = Backprop { dropout: None, addend: None, scale: 1.0, sum: None, gate: None };
-        if self.epilogue_inputs(buffer) == NOTHING {
+        if self.epilogue_inputs(buffer) == Backprop::NOTHING {
             return self.settle(buffer, Some(share), None);
         }
         let backprop = self.add_share(buffer);
@@ -104,7 +103,7 @@ impl Derivation<'_> {
     fn epilogue_inputs(&self, buffer: Buffer) -> Backprop {
         let Forward { core, emit } = self.forward[self.writers[buffer]];
         let account = self.accounts[self.writers[buffer]];
-        let mut backprop = Backprop { dropout: None, addend: account.sum, scale: 1.0, sum: None, gate: None };
+        let mut backprop = Backprop { addend: account.sum, ..Backprop::NOTHING };
         if let Some(dropped) = emit.dropped
             && dropped.buffer == buffer
         {

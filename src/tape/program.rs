@@ -27,6 +27,8 @@ pub(crate) enum Goal {
 pub(crate) struct Program {
     pub buffers: Vec<BufferShape>,
     pub fused_ops: Vec<FusedOp>,
+    /// The buffers that are read after the last fused operation.
+    pub results: Vec<Buffer>,
 }
 
 /// One or more operations of a tape that run together.
@@ -148,6 +150,10 @@ pub(crate) struct Backprop {
     pub gate: Option<GateGradient>,
 }
 
+impl Backprop {
+    pub const NOTHING: Backprop = Backprop { dropout: None, addend: None, scale: 1.0, sum: None, gate: None };
+}
+
 /// `gradient ← g · ∂gate/∂preactivations`. [`Gate::Linear`] never has one, since there that is `g` itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct GateGradient {
@@ -157,12 +163,13 @@ pub(crate) struct GateGradient {
 }
 
 impl Program {
-    pub(super) fn add_buffer(&mut self, shape: BufferShape) -> Buffer {
+    pub fn add_buffer(&mut self, shape: BufferShape) -> Buffer {
         self.buffers.push(shape);
         self.buffers.len() - 1
     }
 
-    /// For each buffer, the last fused operation that touches it. Its memory is free after that.
+    /// For each buffer, the last fused operation that touches it. Its memory is free after that. For a result
+    /// it is one past the last.
     pub fn last_uses(&self) -> Vec<usize> {
         let mut last = vec![0; self.buffers.len()];
         for (index, fused) in self.fused_ops.iter().enumerate() {
@@ -170,6 +177,7 @@ impl Program {
                 last[buffer] = index;
             }
         }
+        self.results.iter().for_each(|&buffer| last[buffer] = self.fused_ops.len());
         last
     }
 }

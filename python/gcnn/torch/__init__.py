@@ -1,4 +1,4 @@
-"""Any model as a PyTorch module, to fine-tune or to export to ONNX. Only this package needs PyTorch."""
+"""gcnn's kernels for any PyTorch model, and any gcnn model as a PyTorch module. Only this package needs PyTorch."""
 
 import json
 import tempfile
@@ -9,9 +9,23 @@ from torch import nn
 
 from .._arguments import PathLike
 from .._native import read_parameters, write_parameters
+from ._calls import set_precision
+from ._fused import FusedLanguageModel
+from ._operations import AdaptiveSoftmax, GatedConv, RememberingBlock, gated_conv, linear_cross_entropy, scan
 from ._plain import LanguageModel
 
-__all__ = ["LanguageModel", "load", "save"]
+__all__ = [
+    "AdaptiveSoftmax",
+    "GatedConv",
+    "LanguageModel",
+    "RememberingBlock",
+    "gated_conv",
+    "linear_cross_entropy",
+    "load",
+    "save",
+    "scan",
+    "set_precision",
+]
 
 # What a model's file puts before the name of each parameter.
 PREFIX = "decoder."
@@ -19,13 +33,14 @@ PREFIX = "decoder."
 DESCRIPTION = ("config.json", "vocabulary.json")
 
 
-def load(path: PathLike, *, dropout: float = 0.0) -> LanguageModel:
+def load(path: PathLike, *, dropout: float = 0.0, plain: bool = False) -> LanguageModel:
     """Returns the model in the folder `path`, on the CPU and in evaluation mode.
 
-    In training mode it drops this share of channels, at the places where gcnn does.
+    In training mode it drops this share of channels, at the places where gcnn does. It runs on gcnn's
+    kernels unless it is `plain`, or is being exported.
     """
     shape, vocab_size, arrays = read_parameters(path)
-    module = LanguageModel(json.loads(shape), vocab_size, dropout)
+    module = (LanguageModel if plain else FusedLanguageModel)(json.loads(shape), vocab_size, dropout)
     module.load_state_dict({name.removeprefix(PREFIX): torch.from_numpy(array) for name, array in arrays})
     # The module carries these along, so that it can be saved whatever becomes of its folder.
     vars(module)["description"] = {name: Path(path, name).read_bytes() for name in DESCRIPTION}

@@ -42,6 +42,7 @@ pub(super) struct Memory {
 enum Owner {
     Heap(Vec<f32>),
     Mapped(MmapMut),
+    Caller,
 }
 
 // SAFETY: it owns what `start` points at.
@@ -68,6 +69,14 @@ impl Memory {
         let held = meter.held.fetch_add(bytes, Relaxed) + bytes;
         meter.peak.fetch_max(held, Relaxed);
         Ok(Memory { start, len: packets, _owner: owner, meter: meter.clone() })
+    }
+
+    /// # Safety
+    /// `floats` outlives the result, which is used for single floats alone, and for none past its end.
+    pub unsafe fn borrowing(floats: &mut [f32]) -> Memory {
+        let len = floats.len().div_ceil(LANES);
+        let meter = Meter { held: AtomicUsize::new(len * size_of::<Packet>()), ..Meter::default() };
+        Memory { start: floats.as_mut_ptr().cast(), len, _owner: Owner::Caller, meter: Arc::new(meter) }
     }
 
     pub fn len(&self) -> usize {

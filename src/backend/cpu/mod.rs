@@ -9,6 +9,7 @@ mod gate;
 mod lstm;
 mod memory;
 mod muon;
+mod operation;
 mod parameters;
 mod pass;
 mod peak;
@@ -33,6 +34,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cores::{Cores, choose, variants};
 pub(super) use footprint::Footprint;
 use memory::Arena;
+pub(super) use operation::run_operation;
 use parameters::ParameterSet;
 use pass::{Context, Stopwatch};
 pub use peak::{Peak, peak};
@@ -47,7 +49,7 @@ use super::profile::{KernelTime, Pass};
 use super::{Backend, Carried, DeviceInfo, Learn, Options, StepReport, Store, StoredWeights};
 use crate::data::Batch;
 use crate::error::Result;
-use crate::tape::program::Goal;
+use crate::tape::program::{Goal, Program};
 use crate::tape::{Network, WeightsId};
 use crate::tensor::Field;
 
@@ -74,6 +76,17 @@ pub(super) fn open(network: Arc<Network>, options: &Options) -> Result<Box<dyn B
     Ok(Box::new(Cpu::new(network, isa, arithmetic, crate::threads::count(options.threads)?)?))
 }
 
+/// Says of each of the weights whether scoring multiplies by it. It leaves alone the tails that it has no target in.
+fn needed_to_score(network: &Network, batch: &Batch) -> Vec<bool> {
+    let mut needed = vec![true; network.weights.len()];
+    // A tied tail is also looked up in.
+    for tail in network.softmax.tails.iter().filter(|tail| tail.projection.is_some()) {
+        let has_target = batch.targets.iter().any(|&word| tail.ids.contains(&(word as usize)));
+        tail.products().for_each(|weights| needed[weights] = has_target);
+    }
+    needed
+}
+
 impl Cpu {
     fn new(network: Arc<Network>, isa: Isa, arithmetic: Arithmetic, threads: usize) -> Result<Cpu> {
         let arena = Arena::default();
@@ -96,16 +109,10 @@ impl Cpu {
         Context { network, cores, arena, parameter_sets, layout, profile: profile.as_ref() }
     }
 
-    /// Allocates and packs what `batch` needs. Scoring leaves alone the tails that it has no target in.
+    /// Allocates and packs what `batch` needs.
     fn prepare(&mut self, batch: &Batch, learn: Option<&Learn>) -> Result<()> {
-        let mut needed = vec![true; self.parameter_sets.len()];
-        if learn.is_none() {
-            // A tied tail is also looked up in.
-            for tail in self.network.softmax.tails.iter().filter(|tail| tail.projection.is_some()) {
-                let has_target = batch.targets.iter().any(|&word| tail.ids.contains(&(word as usize)));
-                tail.products().for_each(|weights| needed[weights] = has_target);
-            }
-        }
+        let needed =
+            learn.map_or_else(|| needed_to_score(&self.network, batch), |_| vec![true; self.parameter_sets.len()]);
         let Cpu { cores, arena: Arena { meter, .. }, parameter_sets, .. } = self;
         let lengths = batch.segments.iter().map(|segment| segment.rows.len());
         for (parameters, _) in parameter_sets.iter_mut().zip(needed).filter(|&(_, is_needed)| is_needed) {
@@ -143,7 +150,7 @@ impl Cpu {
     fn run(&mut self, batch: &Batch, states: &mut [Option<Carried>], learn: Option<&Learn>) -> Result<Vec<f32>> {
         self.prepare(batch, learn)?;
         let goal = goal_of(learn);
-        self.plans.entry(goal).or_insert_with(|| Plan::new(&self.network, goal));
+        self.plans.entry(goal).or_insert_with(|| Plan::new(Program::new(&self.network, goal)));
         self.plans[&goal].run(self.context(), batch, states, learn)
     }
 

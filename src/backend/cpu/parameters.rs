@@ -24,15 +24,22 @@ const PAGE_FLOATS: usize = 1 << 19;
 /// A matrix, its gains and its biases, end to end.
 pub(super) struct Fields {
     memory: Memory,
+    /// The matrix, if it lies in a caller's memory and not in `memory`.
+    borrowed_matrix: Option<Memory>,
+    /// The values of the matrix that `memory` holds.
     matrix_len: usize,
     outputs: usize,
 }
 
 impl Fields {
     fn new(meter: &Arc<Meter>, weights: &Weights) -> Result<Fields> {
-        let len = weights.len(Field::Matrix) + 2 * weights.outputs();
-        let memory = Memory::new(meter, packets_for(len))?;
-        Ok(Fields { memory, matrix_len: weights.len(Field::Matrix), outputs: weights.outputs() })
+        Fields::around(None, meter, weights)
+    }
+
+    fn around(borrowed_matrix: Option<Memory>, meter: &Arc<Meter>, weights: &Weights) -> Result<Fields> {
+        let matrix_len = if borrowed_matrix.is_some() { 0 } else { weights.len(Field::Matrix) };
+        let memory = Memory::new(meter, packets_for(matrix_len + 2 * weights.outputs()))?;
+        Ok(Fields { memory, borrowed_matrix, matrix_len, outputs: weights.outputs() })
     }
 
     /// A copy of what is `stored` of `weights`.
@@ -49,25 +56,27 @@ impl Fields {
         Ok(fields)
     }
 
-    fn locate(&self, field: Field, range: Range<usize>) -> Range<usize> {
-        let start = match field {
-            Field::Matrix => 0,
-            Field::Gain => self.matrix_len,
-            Field::Bias => self.matrix_len + self.outputs,
+    fn locate(&self, field: Field, range: Range<usize>) -> (&Memory, Range<usize>) {
+        let (memory, start) = match field {
+            Field::Matrix => (self.borrowed_matrix.as_ref().unwrap_or(&self.memory), 0),
+            Field::Gain => (&self.memory, self.matrix_len),
+            Field::Bias => (&self.memory, self.matrix_len + self.outputs),
         };
-        span(start + range.start, range.len())
+        (memory, span(start + range.start, range.len()))
     }
 
     pub fn part(&self, field: Field, range: Range<usize>) -> &[f32] {
-        self.memory.floats(self.locate(field, range))
+        let (memory, range) = self.locate(field, range);
+        memory.floats(range)
     }
 
     /// # Safety
     /// As for [`Memory::packets_mut`].
     #[expect(clippy::mut_from_ref)]
     pub unsafe fn part_mut(&self, field: Field, range: Range<usize>) -> &mut [f32] {
+        let (memory, range) = self.locate(field, range);
         // SAFETY: the caller's promise.
-        unsafe { self.memory.floats_mut(self.locate(field, range)) }
+        unsafe { memory.floats_mut(range) }
     }
 
     /// What packing reads of these values of `weights`.
@@ -144,6 +153,23 @@ impl ParameterSet {
     /// Weights whose values are those that are `stored`.
     pub fn frozen(weights: &Weights, stored: &Arc<dyn StoredWeights>) -> ParameterSet {
         ParameterSet { frozen: Some(stored.clone()), ..ParameterSet::new(weights) }
+    }
+
+    /// Packs a caller's values, which are not kept, for one `direction` of this set's algorithm.
+    pub fn pack(&mut self, cores: &Cores, meter: &Arc<Meter>, source: Source, direction: Direction) -> Result<()> {
+        let copy = Packed::new(cores, meter, &self.weights, self.algorithm, direction)?;
+        let Copies { forward, backward } = &mut self.copies[self.copies_index()];
+        match direction {
+            Direction::Forward => forward.insert(copy).pack_forward(cores, source),
+            Direction::Backward => backward.insert(copy).pack_backward(cores, source, forward.as_ref()),
+        }
+        Ok(())
+    }
+
+    /// Has the matrix's gradient written to a caller's memory.
+    pub fn borrow_gradient(&mut self, meter: &Arc<Meter>, matrix: Memory) -> Result<()> {
+        self.gradients = Some(Fields::around(Some(matrix), meter, &self.weights)?);
+        Ok(())
     }
 
     pub fn input_packets(&self) -> usize {
@@ -304,7 +330,7 @@ impl ParameterSet {
                 None => backward.insert(new_copy(Direction::Backward)?),
             };
             if !backward.is_current {
-                backward.pack_backward(cores, source, forward);
+                backward.pack_backward(cores, source, Some(forward));
             }
         }
         Ok(())

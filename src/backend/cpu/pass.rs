@@ -87,6 +87,8 @@ pub(super) struct Execution<'a> {
     pub dropout: Dropout,
     /// Each row's dropout key, if dropout is on.
     pub row_keys: Vec<u32>,
+    /// What each row's loss is multiplied by. It is empty if all count alike.
+    pub loss_weights: &'a [f32],
     /// Each row's segment.
     segment_of: Vec<u32>,
     /// The state that each segment starts from. It is empty if the batch carries no states.
@@ -119,7 +121,19 @@ impl<'a> Execution<'a> {
         let before = states.iter().map(|state| state.as_ref().map(state::open)).collect();
         let after = states.iter().map(|_| context.layout.allocate(&context.arena.meter)).collect::<Result<_>>()?;
         let buffers = program.buffers.iter().map(|_| None).collect();
-        Ok(Execution { context, batch, learn, dropout, row_keys, segment_of, before, after, program, buffers })
+        Ok(Execution {
+            context,
+            batch,
+            learn,
+            dropout,
+            row_keys,
+            loss_weights: &[],
+            segment_of,
+            before,
+            after,
+            program,
+            buffers,
+        })
     }
 
     /// Ends the run, and returns the state that each segment leaves.

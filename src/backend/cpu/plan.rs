@@ -9,12 +9,12 @@ use super::pass::{Context, Execution};
 use crate::backend::{Carried, Learn};
 use crate::data::Batch;
 use crate::error::Result;
+use crate::tape::WeightsId;
 use crate::tape::program::{Backward, Buffer, Core, Forward, FusedOp, Goal, Program};
-use crate::tape::{Network, WeightsId};
 
 /// A program, and when each of its buffers is live.
 pub(super) struct Plan {
-    program: Program,
+    pub program: Program,
     /// For each fused operation, the buffers that it writes.
     births: Vec<Vec<Buffer>>,
     /// For each fused operation, the buffers that nothing reads after it.
@@ -22,10 +22,9 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn new(network: &Network, goal: Goal) -> Plan {
-        let program = Program::new(network, goal);
+    pub fn new(program: Program) -> Plan {
         let births = program.fused_ops.iter().map(FusedOp::writes).collect();
-        let mut deaths = vec![Vec::new(); program.fused_ops.len()];
+        let mut deaths = vec![Vec::new(); program.fused_ops.len() + 1];
         for (buffer, last_use) in program.last_uses().into_iter().enumerate() {
             deaths[last_use].push(buffer);
         }
@@ -49,7 +48,7 @@ impl Plan {
         Ok(logprobs)
     }
 
-    fn execute<'a>(&self, run: &mut Execution<'a>) -> Result<Vec<f32>> {
+    pub fn execute<'a>(&self, run: &mut Execution<'a>) -> Result<Vec<f32>> {
         let mut logprobs = Vec::new();
         let mut kept = Kept::default();
         for (index, fused) in self.program.fused_ops.iter().enumerate() {

@@ -199,10 +199,11 @@ impl Execution<'_> {
                         if let Some(kept) = &kept {
                             // SAFETY: tasks have different picks.
                             let row = unsafe { kept.part_mut(pick, 0..kept.packets) };
+                            let scale = loss_scale * self.loss_weights.get(picks[pick].row).unwrap_or(&1.0);
                             // The target's p − 1 comes from its log-probability, since it cancels when the model is
                             // sure.
-                            let picked = (picks[pick].entry, result.exp_m1() * loss_scale);
-                            to_gradient(isa, row, groups, total, loss_scale, picked);
+                            let picked = (picks[pick].entry, result.exp_m1() * scale);
+                            to_gradient(isa, row, groups, total, scale, picked);
                         }
                     }
                 });

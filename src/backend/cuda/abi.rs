@@ -166,7 +166,14 @@ shared_structs! {
         first_slot: i32,
     }
     MergeArgs { clusters: [ClusterScores; 1 + tape::MAX_TAILS], cluster_count: i32, slots: Address, logprobs: Address }
-    LogitGradientArgs { scores: ClusterScores, settings: Address, part_columns: i32, exponentials: Matrix, part_scales: Address }
+    LogitGradientArgs {
+        scores: ClusterScores,
+        settings: Address,
+        part_columns: i32,
+        exponentials: Matrix,
+        part_scales: Address,
+        loss_weights: Address,
+    }
     NarrowTailArgs {
         scores: ClusterScores,
         settings: Address,
@@ -230,6 +237,53 @@ shared_structs! {
         iterates: Address,
         statistics: Address,
         smallest_norm: f32,
+    }
+    Elements { data: Address, element: i32 }
+    Interleaving { parts: i32, width: i32 }
+    ExchangeArgs {
+        theirs: Elements,
+        ours: Elements,
+        rows: i32,
+        taps: i32,
+        columns: i32,
+        tap_pitch: i32,
+        row_pitch: i32,
+        row_parts: Interleaving,
+        column_parts: Interleaving,
+        tokens: Address,
+        settings: Address,
+    }
+    SequencesArgs {
+        starts: Address,
+        sequences: i32,
+        token_count: i32,
+        gap: i32,
+        rows: i32,
+        live_rows: i32,
+        slot_count: i32,
+        gradient_scale: f32,
+        settings: Address,
+        row_span: Address,
+        slot_span: Address,
+        tokens: Address,
+        keys: Address,
+        segments: Address,
+    }
+    TargetsArgs {
+        targets: Address,
+        ignored: i64,
+        token_count: i32,
+        rows: i32,
+        row_multiple: i32,
+        first_words: [i32; 9],
+        fewest_parts: [i32; 8],
+        most_parts: [i32; 8],
+        clusters: Address,
+        tokens: Address,
+        head_targets: Address,
+        slots: Address,
+        slot_rows: Address,
+        slot_targets: Address,
     }
 }
 

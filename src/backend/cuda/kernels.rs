@@ -61,6 +61,10 @@ pub enum Kernel {
     Muon(&'static str, MuonArgs),
     /// The task is `upload` or `prefetch`.
     Transfer(&'static str, RangeArgs),
+    /// The direction is `in` or `out`.
+    Exchange(&'static str, ExchangeArgs),
+    DescribeSequences(SequencesArgs),
+    DescribeTargets(TargetsArgs),
 }
 
 #[derive(Clone, Debug)]
@@ -173,6 +177,9 @@ impl Kernel {
             Kernel::Update(pass, args) => simple("update", &format!("update_{pass}"), pointer(args)),
             Kernel::Muon(pass, args) => simple("muon", &format!("muon_{pass}"), pointer(args)),
             Kernel::Transfer(task, args) => simple("transfer", &format!("transfer_{task}"), pointer(args)),
+            Kernel::Exchange(direction, args) => simple("exchange", &format!("exchange_{direction}"), pointer(args)),
+            Kernel::DescribeSequences(args) => simple("describe", "describe_sequences", pointer(args)),
+            Kernel::DescribeTargets(args) => simple("describe", "describe_targets", pointer(args)),
         }
     }
 
@@ -203,6 +210,9 @@ impl Kernel {
             | Kernel::NarrowTailHidden(_)
             | Kernel::Update(..)
             | Kernel::Transfer(..)
+            | Kernel::Exchange(..)
+            | Kernel::DescribeSequences(_)
+            | Kernel::DescribeTargets(_)
             | Kernel::Muon(..) => Ok(Vec::new()),
         }
     }

@@ -137,6 +137,14 @@ fn bucket(size: usize, finest: usize, parts: usize) -> usize {
     size.next_multiple_of(finest.max(size.next_power_of_two() / parts))
 }
 
+fn capacity_for(live_rows: usize) -> usize {
+    if live_rows <= 128 { live_rows } else { bucket(live_rows, 128, 256) }
+}
+
+fn widest_scan(network: &Network) -> usize {
+    network.weights.iter().filter(|weights| weights.feeds_scan).map(|weights| weights.width).max().unwrap_or(0)
+}
+
 impl Layout {
     pub fn new(
         network: &Network,
@@ -171,7 +179,7 @@ impl Layout {
         // The data gradient looks ahead, so training also has a gap after the last segment.
         let gaps = if task.learns() { batch.segments.len() } else { batch.segments.len() - 1 };
         let live_rows = task.live_rows(first_row + batch.rows() + gaps * gap);
-        let rows = if live_rows <= 128 { live_rows } else { bucket(live_rows, 128, 256) };
+        let rows = capacity_for(live_rows);
 
         let (targets, tail_targets) = count_targets(&network.softmax, &batch.targets);
         // Training runs even an empty tail, which must write its zero gradient.
@@ -186,7 +194,6 @@ impl Layout {
         let recurrent = network.has_time_steps();
         let lengths: Vec<usize> = batch.segments.iter().map(|segment| segment.rows.len()).collect();
         let longest = lengths.iter().copied().max().unwrap_or(0);
-        let scans = network.weights.iter().filter(|weights| weights.feeds_scan);
         let shape = PlanShape {
             task,
             history,
@@ -196,10 +203,43 @@ impl Layout {
             tail_rows,
             segments: if recurrent || has_states { bucket(batch.segments.len(), 32, 16) } else { 0 },
             time_steps: if recurrent { bucket(longest, 1, 32) } else { 0 },
-            scan_width: scans.map(|weights| weights.width).max().unwrap_or(0),
+            scan_width: widest_scan(network),
             reduces: false,
         };
         Layout { shape, blocks, starts, lengths, gap, tokens: batch.rows(), targets, live_rows, tail_targets }
+    }
+
+    /// The layout of a batch whose bounds and targets only the device knows. So every tail has room for all rows.
+    pub fn unseen(network: &Network, task: Task, tokens: usize, sequences: usize) -> Layout {
+        let gap = network.most_taps() - 1;
+        let live_rows = task.live_rows(tokens + sequences * gap);
+        let rows = capacity_for(live_rows);
+        let for_each_tail =
+            |count| std::array::from_fn(|tail| if tail < network.softmax.tails.len() { count } else { 0 });
+        let shape = PlanShape {
+            task,
+            history: History::Zeros,
+            fusion: None,
+            // There is only the caller's stream.
+            branches: Some(false),
+            rows,
+            tail_rows: for_each_tail(rows),
+            segments: 0,
+            time_steps: 0,
+            scan_width: widest_scan(network),
+            reduces: false,
+        };
+        Layout {
+            shape,
+            blocks: Vec::new(),
+            starts: Vec::new(),
+            lengths: Vec::new(),
+            gap,
+            tokens,
+            targets: tokens,
+            live_rows,
+            tail_targets: for_each_tail(tokens),
+        }
     }
 
     /// The batch's rows in runs that no gap interrupts, each with the row of the layout at which it starts.

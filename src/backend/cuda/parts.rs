@@ -30,6 +30,14 @@ impl Parts {
         }
     }
 
+    /// The most that any number of rows can have.
+    pub fn most(&self) -> usize {
+        match *self {
+            Parts::Fixed(count) => count,
+            Parts::Spread { steps, .. } => steps,
+        }
+    }
+
     /// The most rows × parts that there can be.
     pub fn capacity(&self, max_rows: usize) -> usize {
         (32..=max_rows).step_by(32).map(|rows| rows * self.count(rows)).max().unwrap_or(0)

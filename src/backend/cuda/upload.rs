@@ -17,7 +17,7 @@ use crate::tape::{MAX_TAILS, Network};
 
 /// On a card that multiplies in f16, a gradient of 1 in one token's own loss is scaled to between this and twice this,
 /// however large the batch. Such gradients are then exact down to 2⁻²⁵. One above 128 may overflow, and skips the step.
-const F16_GRADIENT_UNIT: f32 = 256.0;
+pub const F16_GRADIENT_UNIT: f32 = 256.0;
 
 /// An array within the upload.
 #[derive(Clone, Copy, Debug)]

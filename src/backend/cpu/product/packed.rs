@@ -211,10 +211,11 @@ impl Packed {
         }
     }
 
-    /// Fills a backward copy, on all threads. It takes the normalising factors from a current `forward` one.
-    pub fn pack_backward(&mut self, cores: &Cores, source: Source, forward: &Packed) {
+    /// Fills a backward copy, on all threads. Normalised weights take their factors from a current `forward` one.
+    pub fn pack_backward(&mut self, cores: &Cores, source: Source, forward: Option<&Packed>) {
         let weights = source.weights;
-        let factors = weights.normalized.then(|| forward.memory.packets(forward.factors()).as_flattened());
+        let forward = weights.normalized.then(|| forward.expect("the forward copy is packed first"));
+        let factors = forward.map(|forward| forward.memory.packets(forward.factors()).as_flattened());
         let groups = self.count.div_ceil(MOST_PANELS);
         cores.pool.run(self.sum.stretches().len() * groups, &|task, scratch| {
             let mixed = Scratch::of(scratch).mixed;

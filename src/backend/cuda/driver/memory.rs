@@ -1,6 +1,7 @@
 //! Memory on the device and pinned on the host, and copies between the two.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -61,9 +62,14 @@ impl Stream {
 
     pub fn allocate_zeros(self: &Arc<Self>, bytes: usize, purpose: &str) -> Result<Memory> {
         let memory = self.allocate(bytes, purpose)?;
-        // SAFETY: the range is the allocation.
-        unsafe { driver!(cuMemsetD8Async(memory.address(), 0, bytes, self.raw))? };
+        self.clear(memory.address()..memory.address() + bytes as u64)?;
         Ok(memory)
+    }
+
+    /// Zeroes memory after all earlier work, and does not wait.
+    pub fn clear(&self, range: Range<Address>) -> Result<()> {
+        // SAFETY: the driver checks the range.
+        unsafe { driver!(cuMemsetD8Async(range.start, 0, (range.end - range.start) as usize, self.raw)) }
     }
 
     pub fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {

@@ -44,6 +44,24 @@ pub fn probe() -> Result<(i32, usize)> {
     Ok((version, count as usize))
 }
 
+/// Runs `work` on a thread that another framework uses. Its context is restored, and a capture that it has begun does
+/// not forbid loading a kernel, which waits only for a stream of our own.
+pub fn unnoticed<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    probe()?;
+    let mut context = std::ptr::null_mut();
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: each pointer is to a live local.
+    unsafe {
+        driver!(cuCtxGetCurrent(&mut context))?;
+        driver!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+    }
+    let result = work();
+    // SAFETY: as above, and the context is the caller's, or null.
+    let restored =
+        unsafe { driver!(cuThreadExchangeStreamCaptureMode(&mut mode)).and(driver!(cuCtxSetCurrent(context))) };
+    result.and_then(|value| restored.map(|()| value))
+}
+
 pub fn version_text(version: i32) -> String {
     format!("{}.{}", version / 1000, version % 1000 / 10)
 }

@@ -14,6 +14,7 @@ use crate::error::Result;
 pub struct Stream {
     pub context: Arc<Context>,
     pub(super) raw: sys::CUstream,
+    is_borrowed: bool,
 }
 
 // SAFETY: the driver's handles may be used from any thread that has bound their context, and `Stream::bind` does that.
@@ -41,7 +42,7 @@ impl Stream {
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live local.
         unsafe { driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
-        Ok(Arc::new(Stream { context, raw }))
+        Ok(Arc::new(Stream { context, raw, is_borrowed: false }))
     }
 
     /// Another stream on this device, whose blocks are scheduled ahead of this one's.
@@ -50,7 +51,15 @@ impl Stream {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a live local.
         unsafe { driver!(cuStreamCreateWithPriority(&mut raw, flags, -1))? };
-        Ok(Arc::new(Stream { context: self.context.clone(), raw }))
+        Ok(Arc::new(Stream { context: self.context.clone(), raw, is_borrowed: false }))
+    }
+
+    /// Another framework's stream on this device, which is neither waited for nor destroyed.
+    ///
+    /// # Safety
+    /// `handle` is a `CUstream` that outlives the result.
+    pub unsafe fn borrowed(&self, handle: u64) -> Stream {
+        Stream { context: self.context.clone(), raw: handle as sys::CUstream, is_borrowed: true }
     }
 
     /// The raw stream, for libraries that take a `cudaStream_t`.
@@ -85,6 +94,9 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        if self.is_borrowed {
+            return;
+        }
         let _ = self.bind().and_then(|()| self.synchronize());
         // SAFETY: everything that uses the stream holds it, so nothing does any more.
         let _ = unsafe { driver!(cuStreamDestroy_v2(self.raw)) };

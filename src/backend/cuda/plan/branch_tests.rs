@@ -83,6 +83,9 @@ impl Accesses {
             | Kernel::EmbeddingCatchUp(..)
             | Kernel::SoftmaxLoss(_)
             | Kernel::Transfer(..) => {}
+            Kernel::Exchange(..) | Kernel::DescribeSequences(_) | Kernel::DescribeTargets(_) => {
+                unreachable!("only operations have these, and they have no branches")
+            }
             // These must run alone.
             Kernel::Update(..) | Kernel::Muon(..) => all.writes.push(1..Address::MAX),
         }

@@ -11,6 +11,7 @@ mod embedding;
 mod lstm;
 mod muon;
 mod narrow_tail;
+mod operation;
 mod planner;
 mod product;
 mod reduce;
@@ -25,6 +26,7 @@ use std::collections::HashMap;
 
 use branches::Branches;
 pub use buckets::Collective;
+pub use operation::{Stretch, plan_operation};
 use planner::Planner;
 pub use planner::{Context, MailboxAddresses, PlanIo};
 pub use reduce::reserved_sms;
@@ -42,7 +44,7 @@ use super::states::StateLayout;
 use super::target::Target;
 use super::upload::Upload;
 use crate::tape::Network;
-use crate::tape::program::{Backward, Core, Forward, FusedOp, Program};
+use crate::tape::program::{Backward, Buffer, Core, Forward, FusedOp, Program};
 
 /// This stands in for the arena while a plan is only measured. It is not null, since that means "none".
 pub const NOWHERE: Address = 1 << 20;
@@ -57,36 +59,11 @@ pub struct Plan {
 /// Any batch of `layout`'s shape can run the result, in an arena at `base`.
 pub fn plan(context: Context, layout: &Layout, base: Address) -> Plan {
     let shape = layout.shape;
-    let program = Program::new(context.network, shape.task.goal());
-    let upload = Upload::new(&shape);
-    let mut arena = Arena::new(base);
-    let upload_at = arena.take(upload.bytes);
-    // Training's kernels also read their result, which the host's memory would be slow for.
-    let mailbox = context.mailbox.filter(|_| shape.has_few_rows() && !shape.task.learns());
-    let result = mailbox.map_or_else(|| arena.take(shape.result_bytes()), |mailbox| mailbox.result);
-    let io = PlanIo { upload, parts: [Parts::Fixed(1); _], result, uses_mailbox: mailbox.is_some(), logits: 0 };
-    let buffers = vec![Matrix::default(); program.buffers.len()];
     let sm_count = (context.target.sm_count - reserved_sms(context.target)).max(1);
     let beside_nccl = &Target { sm_count, ..context.target.clone() };
-    let mut planner = Planner {
-        context,
-        layout,
-        shape,
-        program,
-        arena,
-        upload_at,
-        io,
-        launches: Vec::new(),
-        collectives: Vec::new(),
-        reduced_values: 0,
-        branches: Branches::default(),
-        beside_nccl,
-        buffers,
-        scratch: Vec::new(),
-        scan_memories: HashMap::new(),
-        lstms: HashMap::new(),
-    };
-    if let Some(mailbox) = mailbox {
+    let program = Program::new(context.network, shape.task.goal());
+    let mut planner = Planner { beside_nccl, ..Planner::new(context, layout, program, base) };
+    if let Some(mailbox) = context.mailbox.filter(|_| planner.io.uses_mailbox) {
         planner.fetch_upload(mailbox.upload);
     }
     match shape.task {
@@ -97,12 +74,7 @@ pub fn plan(context: Context, layout: &Layout, base: Address) -> Plan {
             planner.end_pass(update);
         }
     }
-    Plan {
-        arena_bytes: planner.arena.bytes(),
-        launches: planner.launches,
-        collectives: planner.collectives,
-        io: planner.io,
-    }
+    planner.finish()
 }
 
 /// A plan that can be measured and listed, but not run.
@@ -122,7 +94,41 @@ pub fn plan_without_device(network: &Network, target: &Target, layout: &Layout) 
     (plan(context, layout, NOWHERE), packing)
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    fn new(context: Context<'a>, layout: &'a Layout, program: Program, base: Address) -> Planner<'a> {
+        let shape = layout.shape;
+        let upload = Upload::new(&shape);
+        let mut arena = Arena::new(base);
+        let upload_at = arena.take(upload.bytes);
+        // Training's kernels also read their result, which the host's memory would be slow for.
+        let mailbox = context.mailbox.filter(|_| shape.has_few_rows() && !shape.task.learns());
+        let result = mailbox.map_or_else(|| arena.take(shape.result_bytes()), |mailbox| mailbox.result);
+        Planner {
+            context,
+            layout,
+            shape,
+            buffers: vec![Matrix::default(); program.buffers.len()],
+            program,
+            arena,
+            upload_at,
+            io: PlanIo { upload, parts: [Parts::Fixed(1); _], result, uses_mailbox: mailbox.is_some(), logits: 0 },
+            launches: Vec::new(),
+            collectives: Vec::new(),
+            reduced_values: 0,
+            branches: Branches::default(),
+            beside_nccl: context.target,
+            scratch: Vec::new(),
+            scan_memories: HashMap::new(),
+            lstms: HashMap::new(),
+            kept_logprobs: None,
+            loss_weights: None,
+        }
+    }
+
+    fn finish(self) -> Plan {
+        Plan { arena_bytes: self.arena.bytes(), launches: self.launches, collectives: self.collectives, io: self.io }
+    }
+
     fn whole_program(&mut self) {
         let fused_ops = self.program.fused_ops.clone();
         let last_uses = self.program.last_uses();
@@ -159,10 +165,12 @@ impl Planner<'_> {
     }
 
     fn allocate_results(&mut self, fused: &FusedOp) {
-        for buffer in fused.writes() {
-            let shape = self.program.buffers[buffer];
-            self.buffers[buffer] = self.matrix(self.shape.rows, shape.parts * padded(shape.width));
-        }
+        fused.writes().into_iter().for_each(|buffer| self.allocate(buffer));
+    }
+
+    fn allocate(&mut self, buffer: Buffer) {
+        let shape = self.program.buffers[buffer];
+        self.buffers[buffer] = self.matrix(self.shape.rows, shape.parts * padded(shape.width));
     }
 
     fn fused_op(&mut self, fused: &FusedOp) {

@@ -94,6 +94,10 @@ pub(super) struct Planner<'a> {
     /// What each scan's forward pass leaves for its backward pass.
     pub scan_memories: HashMap<WeightsId, Address>,
     pub lstms: HashMap<WeightsId, SavedLstm>,
+    /// Where a softmax that learns leaves its log-probabilities, if anything but its loss reads them.
+    pub kept_logprobs: Option<Address>,
+    /// What the loss of each row, and then of each slot, is multiplied by.
+    pub loss_weights: Option<Address>,
 }
 
 /// What an LSTM's forward pass leaves for the backward pass, by packed row.

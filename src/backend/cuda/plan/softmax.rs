@@ -58,11 +58,13 @@ impl Planner<'_> {
             return;
         };
 
-        let logprobs = self.scratch_bytes(4 * self.shape.rows);
+        let logprobs = self.kept_logprobs.unwrap_or_else(|| self.scratch_bytes(4 * self.shape.rows));
         self.merge(&clusters, logprobs);
-        let loss = LossArgs { tokens: head.rows.span, settings: self.settings(), logprobs, report: self.io.result };
-        let work = traffic(4 * head.rows.tokens, 4 * head.rows.live);
-        self.push(Kernel::SoftmaxLoss(loss), 1, None, Pass::Forward, work);
+        if self.kept_logprobs.is_none() {
+            let loss = LossArgs { tokens: head.rows.span, settings: self.settings(), logprobs, report: self.io.result };
+            let work = traffic(4 * head.rows.tokens, 4 * head.rows.live);
+            self.push(Kernel::SoftmaxLoss(loss), 1, None, Pass::Forward, work);
+        }
 
         // The tails' share of the input's gradient stays in slot order. The head's epilogue picks it up from there.
         let tails_share = self.scratch_matrix(slots, width);
@@ -131,8 +133,8 @@ impl Planner<'_> {
     fn tail_logits(&mut self, index: usize, gathered: Matrix) -> (ClusterPlan, Kept) {
         let mut cluster = self.tail(index, gathered);
         let words = &self.context.network.weights[cluster.weights];
-        // The streaming kernels add no biases, which a tied tail has.
-        let is_narrow = words.inputs <= MAX_NARROW_WIDTH && !words.biased;
+        // The streaming kernels add no biases, which a tied tail has, and weigh all rows alike.
+        let is_narrow = words.inputs <= MAX_NARROW_WIDTH && !words.biased && self.loss_weights.is_none();
         let kept =
             if is_narrow { Kept::Narrow(self.narrow_logits(&mut cluster)) } else { self.logits(&mut cluster, 0) };
         (cluster, kept)
@@ -215,7 +217,10 @@ impl Planner<'_> {
                 let mut products = self.both_gradients(weights, rows, exponentials, scores.hidden);
                 let part_columns = part_columns as i32;
                 let settings = self.settings();
-                let mut args = LogitGradientArgs { scores, settings, part_columns, exponentials, part_scales: 0 };
+                let first_row = if cluster.index == 0 { 0 } else { self.shape.rows + scores.first_slot as usize };
+                let loss_weights = self.loss_weights.map_or(0, |all| all + 4 * first_row as u64);
+                let mut args =
+                    LogitGradientArgs { scores, settings, part_columns, exponentials, part_scales: 0, loss_weights };
                 let mut grid = self.grid(rows.capacity, 32);
                 let mut row_traffic = 2 * row_bytes(&[exponentials]);
                 // On this tile the products scale the exponentials themselves, all but the part with the target.
