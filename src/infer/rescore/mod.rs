@@ -73,7 +73,8 @@ impl NBest {
         let mut words = 0;
         let mut oov = 0;
         for Hypothesis { text, context, scores, .. } in self.hypotheses_mut() {
-            let written = vocabulary.as_written(Piece::whole(text).without_markers().text, has_one_case);
+            let spoken = Piece::whole(text).without_markers().text;
+            let written = vocabulary.as_written(spoken, has_one_case);
             let lines: Vec<String> =
                 context.split('\n').map(|line| vocabulary.as_written(line, has_one_case)).collect();
             let seam =
@@ -82,7 +83,7 @@ impl NBest {
             let context = lines.join("\n") + if seam.is_some() { " " } else { "" };
             let context_tokens = vocabulary.encode_after(&context, &written, false, &mut encoded);
             let spelling = encoded.spelling_logprob() + f64::from(spelling_of_markers(&written));
-            let length = spoken_words(&written).count();
+            let length = spoken_words(spoken).count();
             words += length as u64;
             oov += encoded.unknown.len() as u64;
             scores.extend([if scoring.oov == Oov::Spell { spelling } else { 0.0 }, length as f64]);

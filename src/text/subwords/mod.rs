@@ -48,12 +48,13 @@ struct Shared {
     cutter: Box<dyn Cutter>,
     pieces: Vec<Option<String>>,
     anchor_ids: Vec<u32>,
-    /// For each character, 0 until it is first met, and then [`KEPT`] or [`DELETED`].
+    /// For each character, 0 until it is first met, and then [`DELETED`], or [`KEPT`] plus the bytes that folding
+    /// takes from it.
     fates: Box<[AtomicU8]>,
 }
 
 const KEPT: u8 = 1;
-const DELETED: u8 = 2;
+const DELETED: u8 = u8::MAX;
 
 impl Subwords {
     /// Reads a `tokenizer.json` or a SentencePiece model, or the one in a folder, or nanoGPT's alphabet.
@@ -194,11 +195,26 @@ impl Subwords {
         self.plain_cut(first).ids == self.plain_cut(second).ids
     }
 
+    /// How many bytes `text` loses where the tokenizer folds a character into a shorter one, as `ｔ` into `t`.
+    pub(super) fn folded_bytes(&self, text: &str) -> u64 {
+        if text.is_ascii() || text.chars().all(|character| self.fate(character) == KEPT) {
+            return 0;
+        }
+        let text = composed(text);
+        let kept = text.chars().map(|character| self.fate(character)).filter(|&fate| fate != DELETED);
+        kept.map(|fate| u64::from(fate - KEPT)).sum()
+    }
+
     #[inline]
     fn deletes(&self, character: char) -> bool {
+        self.fate(character) == DELETED
+    }
+
+    #[inline]
+    fn fate(&self, character: char) -> u8 {
         match self.0.fates[character as usize].load(Relaxed) {
-            0 => self.find_fate(character) == DELETED,
-            fate => fate == DELETED,
+            0 => self.find_fate(character),
+            fate => fate,
         }
     }
 
@@ -207,8 +223,14 @@ impl Subwords {
     #[cold]
     fn find_fate(&self, character: char) -> u8 {
         let [once, often] = [1, 4].map(|count| self.plain_cut(&character.to_string().repeat(count)));
-        let is_deleted = !character.is_whitespace() && once.lost.is_empty() && once.ids == often.ids;
-        let fate = if is_deleted { DELETED } else { KEPT };
+        let fate = if character.is_whitespace() || !once.lost.is_empty() {
+            KEPT
+        } else if once.ids == often.ids {
+            DELETED
+        } else {
+            let read_as = self.decode(&once.ids).trim().len().max(1);
+            KEPT + character.len_utf8().saturating_sub(read_as) as u8
+        };
         self.0.fates[character as usize].store(fate, Relaxed);
         fate
     }

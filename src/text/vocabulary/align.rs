@@ -8,6 +8,8 @@ use crate::text::tokenizer::Unit;
 
 /// After this many words whose tokens do not match, they are taken by their number alone.
 const MOST_JOINED_WORDS: usize = 8;
+/// After this many letters of a script without spaces whose tokens do not match, a word goes on to the next space.
+const MOST_JOINED_LETTERS: usize = 32;
 
 impl Vocabulary {
     /// Returns the bytes of each word of `text`, and how many of its `ids` that has. Words that share a token are one.
@@ -22,22 +24,31 @@ impl Vocabulary {
         let ends_word = |end: usize| !text[end..].starts_with(|next: char| !next.is_whitespace());
         let mut words = Vec::new();
         let (mut rest, mut done) = (ids, 0);
-        let mut starts = Vec::new();
+        let (mut first, mut joined_words, mut joined_letters) = (None, 0, 0);
         for (start, word) in spoken_words(text) {
             let end = start + word.len();
-            starts.push(start);
-            if keeps_words_whole && !ends_word(end) {
+            let opening = *first.get_or_insert(start);
+            joined_words += usize::from(ends_word(end));
+            joined_letters += 1;
+            if !ends_word(end) && (keeps_words_whole || joined_letters > MOST_JOINED_LETTERS) {
                 continue;
             }
-            let own = cut(done..end);
-            if rest.starts_with(&own) || starts.len() >= MOST_JOINED_WORDS {
+            let mut own = cut(done..end);
+            if !rest.starts_with(&own) && !ends_word(done) {
+                // BERT starts a new word after each Chinese letter, as if a space were there.
+                own = self.encoded(&text[done..end], true).ids;
+            }
+            // One unknown token may stand for the next letters too.
+            let goes_on =
+                !ends_word(end) && own.last() == Some(&Self::UNK) && cut(done..text.ceil_char_boundary(end + 1)) == own;
+            if (rest.starts_with(&own) && !goes_on) || joined_words >= MOST_JOINED_WORDS {
                 let count = own.len().min(rest.len());
-                words.push((starts[0]..end, count));
+                words.push((opening..end, count));
                 (rest, done) = (&rest[count..], end);
-                starts.clear();
+                (first, joined_words, joined_letters) = (None, 0, 0);
             }
         }
-        words.extend(starts.first().map(|&start| (start..text.trim_end().len(), rest.len())));
+        words.extend(first.map(|start| (start..text.trim_end().len(), rest.len())));
         words
     }
 }

@@ -80,11 +80,11 @@ impl Vocabulary {
         let first = ids.len();
         let known = self.with_known_quotes(text);
         let mut size = self.size_of(if known.len() < text.len() { &known } else { text });
-        let marker_bytes = self.cut_into(&known, starts_line, ids, |at, word| {
+        let unpaid_bytes = self.cut_into(&known, starts_line, ids, |at, word| {
             unknown.push((at, if word.is_empty() { 0.0 } else { self.spelling_logprob(word) }));
             size -= self.joint_of_word(word);
         });
-        size -= TextSize { bytes: marker_bytes, words: 0 };
+        size -= TextSize { bytes: unpaid_bytes, words: 0 };
         self.take_off_joints(&ids[first..], &mut size);
         encoded.size += size;
     }
@@ -103,7 +103,8 @@ impl Vocabulary {
     }
 
     /// Appends only the ids of `text`. `unknown` is told the place and the spelling of each token that the vocabulary
-    /// lacks. Returns how many bytes special tokens take beyond one each.
+    /// lacks. Returns how many bytes the tokens do not pay for: those of a special token after its first, and those
+    /// that the tokenizer folds away.
     pub(in crate::text) fn cut_into(
         &self,
         text: &str,
@@ -116,18 +117,18 @@ impl Vocabulary {
             return 0;
         };
         let mut cut = Cut::default();
-        let mut marker_bytes = 0;
+        let mut unpaid_bytes = 0;
         for (mut line, is_ended) in split_lines(&self.tokenizer.set_case(text)) {
             if self.trims_lines {
                 line = if starts_line { line.trim() } else { line.trim_end() };
             }
-            marker_bytes += subwords.encode(line, starts_line, &mut cut, ids, &mut unknown);
+            unpaid_bytes += subwords.encode(line, starts_line, &mut cut, ids, &mut unknown);
             if is_ended {
                 ids.push(Self::EOS);
             }
             starts_line = true;
         }
-        marker_bytes
+        unpaid_bytes
     }
 
     fn encode_words(&self, text: &str, starts_line: bool, ids: &mut Vec<u32>, mut unknown: impl FnMut(usize, &str)) {
@@ -271,23 +272,26 @@ impl SubwordIds {
         let start = ids.len();
         ids.extend(cut.ids.iter().map(|&id| self.ours.get(id as usize).copied().unwrap_or(Vocabulary::UNK)));
         let beyond_first = |&id: &u32| u64::from(self.marker_bytes.get(id as usize).copied().unwrap_or(0));
-        let mut marker_bytes = cut.ids.iter().map(beyond_first).sum();
+        let mut unpaid_bytes = cut.ids.iter().map(beyond_first).sum::<u64>() + self.subwords.folded_bytes(line);
         if !ids[start..].contains(&Vocabulary::UNK) {
-            return marker_bytes;
+            return unpaid_bytes;
         }
         let mut lost = cut.lost.iter().peekable();
+        let mut literals = None;
         for (at, &their_id) in cut.ids.iter().enumerate().filter(|&(at, _)| ids[start + at] == Vocabulary::UNK) {
             let piece = self.subwords.piece(their_id).unwrap_or_default();
             if let Some((_, text)) = lost.next_if(|&&(place, _)| place == at) {
                 unknown(start + at, text);
             } else if Some(their_id) == self.subwords.unknown_id() || marker_id(piece) == Some(Vocabulary::UNK) {
-                // The text has the unknown token itself, which has no spelling to pay for.
-                marker_bytes += piece.len().saturating_sub(1) as u64;
+                // The text has the unknown token itself, or an earlier one of this word has paid for the spelling.
+                if literals.get_or_insert_with(|| line.matches(piece)).next().is_some() {
+                    unpaid_bytes += piece.len().saturating_sub(1) as u64;
+                }
                 unknown(start + at, "");
             } else {
                 unknown(start + at, piece);
             }
         }
-        marker_bytes
+        unpaid_bytes
     }
 }

@@ -1,5 +1,5 @@
-//! How the training text was written, as far as the vocabulary shows: its letters, its case and its spacing. A
-//! recogniser's words are put into that form, since they are spoken and have no form of their own.
+//! How the training text was written, as far as the vocabulary shows: its letters, case, apostrophes and spacing.
+//! A recogniser's words are put into that form, since they are spoken and have no form of their own.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -15,6 +15,7 @@ use crate::text::tokenizer::Unit;
 const TYPICAL_SPELLING: f32 = -20.0;
 /// Case is judged on this many of the most frequent entries.
 const JUDGED_ENTRIES: usize = 2000;
+const APOSTROPHES: [char; 3] = ['\'', '’', 'ʼ'];
 
 #[derive(Clone)]
 pub(super) struct Habits {
@@ -135,12 +136,12 @@ impl Vocabulary {
         Ok(())
     }
 
-    /// Returns a recogniser's `words` with the case and the spacing of the training text. Where that had both cases,
-    /// the words keep theirs unless the recogniser `has_one_case`.
+    /// Returns a recogniser's `words` with the case, the apostrophes and the spacing of the training text. Where that
+    /// had both cases, the words keep theirs unless the recogniser `has_one_case`.
     pub(crate) fn as_written(&self, words: &str, has_one_case: bool) -> String {
         let mut written = String::with_capacity(words.len());
         for word in words.split_whitespace() {
-            let word = self.in_own_case(word, has_one_case);
+            let word = self.with_own_apostrophes(self.in_own_case(word, has_one_case));
             let is_split = self.habits().unspaced == Unspaced::BetweenLetters;
             for part in if is_split { spoken_words(&word).map(|(_, part)| part).collect() } else { vec![&word[..]] } {
                 if written.chars().next_back().is_some_and(|last| self.has_space_between(last, part)) {
@@ -184,6 +185,21 @@ impl Vocabulary {
                 if is_a_name { title.into() } else { lower.into() }
             }
         }
+    }
+
+    /// Returns `don't` as `dont` if the training text had no apostrophes, and as `do n't` or `don 't` if it cut words so.
+    fn with_own_apostrophes<'a>(&self, word: Cow<'a, str>) -> Cow<'a, str> {
+        let Some(at) = word.rfind(APOSTROPHES).filter(|&at| at > 0) else { return word };
+        if !self.quotes().contains(APOSTROPHES) {
+            return word.replace(APOSTROPHES, "").into();
+        }
+        let is_known = |part: &str| self.encoded(part, true).unknown.is_empty();
+        if self.tokenizer.unit != Unit::Whitespace || is_known(&word) {
+            return word;
+        }
+        let cuts = [word.floor_char_boundary(at - 1), at];
+        let cut = cuts.into_iter().find(|&cut| cut > 0 && is_known(&word[cut..]));
+        cut.map(|cut| format!("{} {}", &word[..cut], &word[cut..])).map_or(word, Cow::Owned)
     }
 
     /// The natural-log probability of `word` by the counts of its tokens.
