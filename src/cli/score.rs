@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use gcnn::data::{Mode, Vocabulary, text_files};
+use gcnn::data::{Mode, Vocabulary, name_files, text_files};
 use gcnn::{Description, Error, Oov, Result, Scoring, TextToScore};
 
 use crate::cli::device::DeviceArgs;
-use crate::cli::output::Output;
+use crate::cli::output::{Output, note};
 use crate::cli::prepare::FormatArgs;
 use crate::cli::replies::Replies;
 
@@ -79,6 +79,9 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     output.json |= has_details;
     let description = Description::open(&args.model)?;
     let files = args.text.iter().map(text_files).collect::<Result<Vec<_>>>()?.concat();
+    if args.text.iter().any(|path| path.is_dir()) {
+        note(format_args!("text: {}", name_files(&files)));
+    }
     // A missing file is refused before the model loads, but stdin is waited for only after that.
     for file in files.iter().filter(|&file| file != Path::new(STDIN)) {
         file.metadata().map_err(Error::io(file))?;

@@ -10,11 +10,14 @@ use crate::error::{Error, Result};
 use crate::text::{Vocabulary, without_compression_suffix};
 
 /// What lies beside a corpus, and is no text.
-const OTHER_EXTENSIONS: &str = "idx index metadata shard log py pyc ipynb sh yaml yml toml ini pkl pt model vocab \
-    safetensors md5 sha256 crc lock bak png jpg svg wav mp3 flac";
-/// The same by the start of the name.
-const OTHER_NAMES: &str = "readme license licence dict. tokenizer special_tokens_map dataset_info _success thumbs.db \
-    config.json vocabulary.json dataset.json recipe.json result.json metrics.jsonl events.out.";
+const OTHER_EXTENSIONS: &str = "idx index metadata shard pyc pkl pt model vocab safetensors md5 sha256 crc lock png \
+    jpg svg wav mp3 flac";
+/// The same by the name, which may go on after a dot.
+const OTHER_NAMES: &str = "readme license licence dict tokenizer.json tokenizer_config special_tokens_map dataset_info \
+    dataset_infos _success thumbs.db config.json vocabulary.json dataset.json recipe.json result.json metrics.jsonl \
+    events.out";
+/// Text that is seldom part of the corpus beside it. It is left out with a warning.
+const ASIDE_EXTENSIONS: &str = "log py ipynb sh yaml yml toml ini bak";
 /// A message names this many files.
 const MOST_NAMED: usize = 8;
 
@@ -41,9 +44,10 @@ struct Named<'a> {
 /// Returns the files at `path` that hold text: the file itself, or those in the folder and below it, in order.
 pub fn text_files(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     let path = path.as_ref();
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
+    if path.is_dir() { Ok(texts_and_asides(path)?.0) } else { Ok(vec![path.to_owned()]) }
+}
+
+fn texts_and_asides(path: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     // Runs and prepared data may have been written into the folder.
     let is_ours = |folder: &Path| [Vocabulary::FILE_NAME, ".lock"].iter().any(|name| folder.join(name).exists());
     let is_passed_over = |entry: &DirEntry| {
@@ -55,7 +59,7 @@ pub fn text_files(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     {
         let entry =
             entry.map_err(|cause| Error::io(cause.path().unwrap_or(path).to_owned().as_path())(cause.into()))?;
-        if !entry.file_type().is_dir() && may_hold_text(&entry.file_name().to_string_lossy().to_lowercase()) {
+        if !entry.file_type().is_dir() && may_hold_text(entry.path()) {
             files.push(entry.into_path());
         }
     }
@@ -67,7 +71,12 @@ pub fn text_files(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     };
     files.retain(|file| !is_archive(file));
     files.sort_by_cached_key(|file| in_number_order(file));
-    if files.is_empty() { Err(Error::file(path, "is a folder without any text")) } else { Ok(files) }
+    let (asides, texts): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| has_extension(file, ASIDE_EXTENSIONS));
+    match (&texts[..], &asides[..]) {
+        ([], []) => Err(Error::file(path, "is a folder without any text")),
+        ([], _) => Err(Error::file(path, format!("has only {}; name the files to read", name_files(&asides)))),
+        _ => Ok((texts, asides)),
+    }
 }
 
 /// Lists some of `files`, for a message.
@@ -79,10 +88,16 @@ pub fn name_files<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> String {
     }
 }
 
-fn may_hold_text(name: &str) -> bool {
-    let extension = without_compression_suffix(name).rsplit_once('.').unwrap_or_default().1;
-    !OTHER_EXTENSIONS.split(' ').any(|other| other == extension)
-        && !OTHER_NAMES.split(' ').any(|start| name.starts_with(start))
+fn may_hold_text(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_named = |other: &str| name.strip_prefix(other).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+    !has_extension(file, OTHER_EXTENSIONS) && !OTHER_NAMES.split(' ').any(is_named)
+}
+
+fn has_extension(file: &Path, extensions: &str) -> bool {
+    let name = file.to_string_lossy().to_lowercase();
+    let own = without_compression_suffix(&name).rsplit_once('.').unwrap_or_default().1;
+    extensions.split(' ').any(|extension| extension == own)
 }
 
 /// The numbers in a name.
@@ -99,7 +114,7 @@ fn in_number_order(file: &Path) -> (String, Vec<u64>, PathBuf) {
 
 impl Folder {
     pub fn open(folder: &Path) -> Result<Folder> {
-        let files = text_files(folder)?;
+        let (files, asides) = texts_and_asides(folder)?;
         let mut named: Vec<Named> = files.iter().filter_map(|file| Named::of(file, folder)).collect();
         // A folder further down may hold other forms of the same text.
         let depth = named.iter().map(|file| file.depth).min();
@@ -124,6 +139,9 @@ impl Folder {
         let left_out: Vec<&PathBuf> = files.iter().filter(|file| !read.contains(file)).collect();
         if !left_out.is_empty() {
             found.warnings.push(format!("these are in no split, and are not read: {}", name_files(left_out)));
+        }
+        if !asides.is_empty() {
+            found.warnings.push(format!("these are not taken for text, and are not read: {}", name_files(&asides)));
         }
         found.warnings.extend(found.splits.values().filter_map(|files| missing_shards(files)));
         Ok(found)

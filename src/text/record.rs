@@ -78,7 +78,7 @@ impl Fields {
             "\"Infinity\"" => Ok(f64::INFINITY),
             "\"-Infinity\"" => Ok(f64::NEG_INFINITY),
             // A table's numbers are strings.
-            _ => value.trim_matches('"').parse().map_err(|_| format!("has a {key:?} that is not a number")),
+            _ => value.trim_matches(['"', ' ']).parse().map_err(|_| format!("has a {key:?} that is not a number")),
         }
     }
 

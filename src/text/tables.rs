@@ -1,13 +1,17 @@
 //! Reads the rows of Parquet, CSV and TSV files as records, a few at a time.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Chain, Cursor, Read, Seek, Take};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::record::reader::RowIter;
 use parquet::schema::types::Type;
+use serde_json::Value;
 
 use super::lines::{LineReader, MAX_WHOLE_LINE_BYTES, empty_error};
 use super::record::{BadRecord, Fields, MOST_FIELDS_LISTED, Record, is_null};
@@ -16,6 +20,8 @@ use crate::error::{Error, Result};
 
 /// This many rows of Parquet are decoded at once. Each may be a whole book.
 const PARQUET_ROWS: usize = 128;
+/// This is put after CSV as one more line. If it turns up inside a field, a quote was never closed.
+const END: &[u8] = b"\n\0\xff";
 
 pub(super) struct Table {
     pub name: PathBuf,
@@ -31,7 +37,7 @@ enum Rows {
     Separated(Box<Separated>),
 }
 
-type HeaderAndRest = Chain<Cursor<Vec<u8>>, BufReader<Source>>;
+type HeaderAndRest = Chain<Chain<Cursor<Vec<u8>>, BufReader<Source>>, &'static [u8]>;
 
 struct Separated {
     /// The limit is renewed for each row, since a quote that is never closed would take all the rest of the file.
@@ -40,6 +46,8 @@ struct Separated {
     row: csv::ByteRecord,
     /// Whether a field in quotes comes with them.
     has_raw_quotes: bool,
+    /// Whether a space follows each separator, as in `id, text`.
+    is_padded: bool,
     file: Option<File>,
 }
 
@@ -53,17 +61,20 @@ impl Table {
             return Ok(None);
         }
         let bytes = file.metadata().map_err(Error::io(path))?.len();
-        let reader = SerializedFileReader::new(file).map_err(bad_parquet(path))?;
+        let reader = decode_parquet(path, || SerializedFileReader::new(file))?;
         let metadata = reader.metadata().file_metadata();
         let bytes_per_row = bytes as f64 / metadata.num_rows().max(1) as f64;
-        let schema = metadata.schema();
-        let names: Vec<String> = schema.get_fields().iter().map(|column| column.name().to_owned()).collect();
-        let column = schema.get_fields()[find_column(path, &names, field)?].clone();
-        let text_alone = Type::group_type_builder(schema.name()).with_fields(vec![column]).build();
-        let projection = (!keeps_fields).then_some(text_alone).transpose().map_err(bad_parquet(path))?;
-        let rows = RowIter::from_file_into(Box::new(reader)).project(projection).map_err(bad_parquet(path))?;
+        let schema = metadata.schema_descr().root_schema_ptr();
+        let columns = decode_parquet(path, || Ok(schema.get_fields()))?;
+        let names: Vec<String> = columns.iter().map(|column| column.name().to_owned()).collect();
+        let index = find_column(path, &names, field)?;
+        let rows = decode_parquet(path, || {
+            let text_alone =
+                Type::group_type_builder(schema.name()).with_fields(vec![columns[index].clone()]).build()?;
+            RowIter::from_file_into(Box::new(reader)).project((!keeps_fields).then_some(text_alone))
+        })?;
         let rows = Rows::Parquet { rows: Box::new(rows.with_batch_size(PARQUET_ROWS)), read: 0, bytes_per_row };
-        Ok(Some(Table { name: path.to_owned(), field: field.to_owned(), keeps_fields, rows }))
+        Ok(Some(Table { name: path.to_owned(), field: names[index].clone(), keeps_fields, rows }))
     }
 
     /// The first row names the columns, and shows what parts them.
@@ -82,25 +93,32 @@ impl Table {
         let delimiter = [b'\t', b',', b';'].into_iter().find(|byte| header.contains(byte)).unwrap_or(b',');
         // Most TSV has no quoting, and its sentences start with quotes that they never close.
         let has_raw_quotes = delimiter == b'\t' && !header.starts_with(b"\"");
-        let source = Cursor::new(header).chain(text).take(u64::MAX);
+        let is_padded = header.windows(2).any(|pair| pair == [delimiter, b' ']);
+        let source = Cursor::new(header).chain(text).chain(END).take(u64::MAX);
         let mut reader =
             csv::ReaderBuilder::new().delimiter(delimiter).quoting(!has_raw_quotes).flexible(true).from_reader(source);
         let header = reader.byte_headers().map_err(io::Error::from).map_err(Error::io(&name))?;
         let columns: Vec<String> = header.iter().map(|name| String::from_utf8_lossy(name).trim().to_owned()).collect();
-        find_column(&name, &columns, field)?;
-        let rows =
-            Rows::Separated(Box::new(Separated { reader, columns, row: Default::default(), has_raw_quotes, file }));
-        Ok(Table { name, field: field.to_owned(), keeps_fields, rows })
+        let field = columns[find_column(&name, &columns, field)?].clone();
+        let rows = Rows::Separated(Box::new(Separated {
+            reader,
+            columns,
+            row: Default::default(),
+            has_raw_quotes,
+            is_padded,
+            file,
+        }));
+        Ok(Table { name, field, keeps_fields, rows })
     }
 
     pub fn next_record(&mut self) -> Result<Option<Result<Record, BadRecord>>> {
         let Table { name, field, keeps_fields, rows } = self;
         let (text, fields) = match rows {
             Rows::Parquet { rows, read, .. } => {
-                let Some(row) = rows.next().transpose().map_err(bad_parquet(name))? else { return Ok(None) };
+                let Some(row) = decode_parquet(name, || rows.next().transpose())? else { return Ok(None) };
                 *read += 1;
                 let kept = row.get_column_iter().filter(|_| *keeps_fields);
-                let fields = Fields::of(kept.map(|(key, value)| (key, value.to_json_value())));
+                let fields = decode_parquet(name, || Ok(Fields::of(kept.map(|(key, value)| (key, as_json(value))))))?;
                 let text = match row.into_columns().into_iter().find(|(key, _)| key == field) {
                     Some((_, Field::Str(text))) => Ok(text),
                     Some((_, Field::Bytes(bytes))) => utf8(bytes.data()),
@@ -160,8 +178,16 @@ impl Separated {
                     "has a row past the limit of {limit} MiB; is a quote left open?"
                 )));
             }
-            if !found || !self.row.as_slice().trim_ascii().is_empty() {
-                return Ok(found);
+            let row = self.row.as_slice();
+            if row.ends_with(END) {
+                let line = self.row.position().map_or(0, csv::Position::line);
+                return Err(io::Error::other(format!("is cut short, or a quote in line {line} is never closed")));
+            }
+            if !found || row == &END[1..] {
+                return Ok(false);
+            }
+            if !row.trim_ascii().is_empty() {
+                return Ok(true);
             }
         }
     }
@@ -170,14 +196,18 @@ impl Separated {
         let index = self.columns.iter().position(|name| name == field).expect("the header has the field");
         // Some programs leave out a row's last fields if they are empty, and some add empty ones.
         let has_more = self.row.iter().skip(self.columns.len()).any(|extra| !extra.is_empty());
-        let Some(value) = self.row.get(index).filter(|_| !has_more) else {
+        // In TSV, a row that breaks off inside quotes may go on in the next line.
+        let is_broken_off = |value: &[u8]| self.row.len() < self.columns.len() && value.starts_with(b"\"");
+        let Some(value) = self.row.get(index).filter(|value| !has_more && !is_broken_off(value)) else {
             return Err(format!("has {} fields, and the header has {}", self.row.len(), self.columns.len()));
         };
-        let text = utf8(value)?;
+        let text = utf8(if self.is_padded { value.trim_ascii() } else { value })?;
         // A spreadsheet quotes a field of TSV that has quotes, and doubles those.
         let inner = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-        let is_escaped =
-            |inner: &&str| self.has_raw_quotes && inner.contains('"') && !inner.replace("\"\"", "").contains('"');
+        // After a space, the quotes around any field come with it.
+        let is_escaped = |inner: &&str| {
+            (self.is_padded || (self.has_raw_quotes && inner.contains('"'))) && !inner.replace("\"\"", "").contains('"')
+        };
         Ok(inner.filter(is_escaped).map(|inner| inner.replace("\"\"", "\"")).unwrap_or(text))
     }
 }
@@ -187,12 +217,38 @@ fn utf8(bytes: &[u8]) -> Result<String, String> {
 }
 
 fn find_column(path: &Path, names: &[String], field: &str) -> Result<usize> {
-    names.iter().position(|name| name == field).ok_or_else(|| {
+    let in_any_case = || names.iter().position(|name| name.eq_ignore_ascii_case(field));
+    names.iter().position(|name| name == field).or_else(in_any_case).ok_or_else(|| {
         let names = &names[..names.len().min(MOST_FIELDS_LISTED)];
         Error::file(path, format!("has no column {field:?}, only {names:?}; name the field that holds the text"))
     })
 }
 
-fn bad_parquet(path: &Path) -> impl Fn(parquet::errors::ParquetError) -> Error {
-    move |cause| Error::file(path, format!("cannot be read as Parquet, and may be cut short ({cause})"))
+/// A number that JSON lacks becomes a string, as it does in JSON Lines.
+fn as_json(field: &Field) -> Value {
+    let number = match *field {
+        Field::Float(number) => number.into(),
+        Field::Double(number) => number,
+        _ => 0.0,
+    };
+    if number.is_finite() { field.to_json_value() } else { number.to_string().replace("inf", "Infinity").into() }
+}
+
+/// Runs a call into the `parquet` crate, which panics on some damaged files. Such a panic is an error, and not printed.
+fn decode_parquet<T>(path: &Path, call: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
+    thread_local!(static IS_DECODING: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let print = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !IS_DECODING.get() {
+                print(panic);
+            }
+        }));
+    });
+    IS_DECODING.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(call));
+    IS_DECODING.set(false);
+    let result = result.map_err(|_| Error::file(path, "cannot be read as Parquet, and may be damaged"))?;
+    result.map_err(|cause| Error::file(path, format!("cannot be read as Parquet, and may be cut short ({cause})")))
 }

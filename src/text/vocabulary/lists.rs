@@ -13,12 +13,14 @@ pub(super) const OVERWRITE: &str = "#fairseq:overwrite";
 /// What wav2letter calls id 0.
 const WAV2LETTER_START: &str = "<fairseq_style>";
 
-/// The dictionary that `fairseq-preprocess` wrote to `folder`: that of `language`, or `dict.txt`, or the only one.
+/// The dictionary that `fairseq-preprocess` wrote to `folder`: that of `language`, or `dict.txt`. Without a language,
+/// it may also be the only one.
 pub(crate) fn dictionary_in(folder: &Path, language: Option<&str>) -> Option<PathBuf> {
     let names = folder.read_dir().ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
     let names: Vec<String> = names.filter(|name| name.starts_with("dict.") && name.ends_with(".txt")).collect();
     let own = language.and_then(|language| names.iter().find(|&name| *name == format!("dict.{language}.txt")));
-    own.or_else(|| names.iter().find(|&name| name == "dict.txt" || names.len() == 1)).map(|name| folder.join(name))
+    let is_alone = language.is_none() && names.len() == 1;
+    own.or_else(|| names.iter().find(|&name| name == "dict.txt" || is_alone)).map(|name| folder.join(name))
 }
 
 #[derive(Clone, Copy, PartialEq)]
