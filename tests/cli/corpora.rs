@@ -16,6 +16,13 @@ fn compressed(name: &str) -> Vec<u8> {
     fs::read(fixture("compressed").join(name)).unwrap()
 }
 
+/// As `zstd --long=31` writes a stream.
+fn with_long_window(text: &str) -> Vec<u8> {
+    // The header gives the window as 2 to the power of 10 + 21, and one last block holds the text as it is.
+    let block = (text.len() as u32) << 3 | 1;
+    [&[0x28, 0xb5, 0x2f, 0xfd, 0, 21 << 3][..], &block.to_le_bytes()[..3], text.as_bytes()].concat()
+}
+
 /// A table of a number and a text, in row groups of 30.
 pub fn parquet(texts: &[Option<&str>]) -> Vec<u8> {
     use parquet::data_type::{ByteArrayType, Int64Type};
@@ -85,6 +92,8 @@ fn every_command_finds_the_same_text_in_any_wrapping() {
             [&b"said\tid\n"[..], &each_line(|number, line| format!("{line}\t{number}"))].concat(),
         ),
         ("rows", "--input csv", [&b"id;text\n"[..], &each_line(|number, line| format!("{number};{line}"))].concat()),
+        ("padded.csv", "", [&b"ID, Text\n"[..], &each_line(|number, line| format!("{number}, \"{line}\""))].concat()),
+        ("long.zst", "", with_long_window(&text)),
         ("t.parquet", "", parquet(&lines.iter().copied().map(Some).collect::<Vec<_>>())),
         ("zstd", "", [&empty_frame[..], &compressed("text.zst")].concat().repeat(2)),
         ("xz", "", compressed("text.xz").repeat(2)),
@@ -123,6 +132,7 @@ fn what_cannot_be_read_is_refused_with_its_format_and_the_way_out() {
         ("broken", b"{\"text\": \"b".to_vec(), "line 1 is not a JSON object"),
         ("strings", br#"["a b", "c"]"#.to_vec(), "line 1 is not a JSON object but an array"),
         ("clips.tsv", b"client_id\tsentence\nf00d\ta b\n".to_vec(), r#"["client_id", "sentence"]"#),
+        ("open.csv", b"id,text\n1,\"a b\n2,c\n".to_vec(), "a quote in line 2 is never closed"),
         ("odd", b"\xff\xfea\0\n\0b".to_vec(), "cut short"),
         ("array", b"[{\"text\": \"a\"}]".to_vec(), "line 1 is not a JSON object but an array"),
         ("pretty.json", b"{\n  \"text\": \"a\"\n}".to_vec(), "write one object a line"),
@@ -137,6 +147,40 @@ fn what_cannot_be_read_is_refused_with_its_format_and_the_way_out() {
     assert_eq!(scratch.feed("eval model - --ids --json", "one solu\n \nsilence\n\n").record()["lines"], 2);
     assert_eq!(scratch.run("eval model field --input text --json").record()["tokens"], 5);
     scratch.run("eval model field --ids").refused("line 1 starts with JSON");
+}
+
+#[test]
+fn damaged_parquet_is_read_or_refused_without_a_panic() {
+    let scratch = Scratch::new();
+    let sound = parquet(&[Some("solu"), None, Some("tamo"), Some("solu")]);
+    let mut would_have_panicked = Vec::new();
+    for (at, byte) in (4..sound.len()).flat_map(|at| [0, 2, 255].map(|byte| (at, byte))) {
+        let mut damaged = sound.clone();
+        damaged[at] = byte;
+        scratch.write("a.parquet", &damaged);
+        let result = gcnn::data::read_texts(scratch.path("a.parquet"), &Default::default());
+        if result.is_err_and(|error| error.to_string().ends_with("may be damaged")) {
+            would_have_panicked = damaged;
+        }
+    }
+    scratch.write("a.parquet", would_have_panicked);
+    let outcome = scratch.run("prepare --train a.parquet --out data").refused("may be damaged");
+    assert_eq!(outcome.stderr.lines().count(), 1);
+}
+
+#[test]
+fn a_flaw_in_one_record_costs_no_other() {
+    let scratch = Scratch::with_model();
+    let lines = [r#"{"text": "solu \ud83d", "quality": NaN}"#, r#"{"text": null}"#, "{\"text\": \"solu \u{fffd}\"}"];
+    scratch.write("a.jsonl", lines.join("\n"));
+    scratch.write("a.parquet", parquet(&[Some("solu \u{fffd}"), None, Some("solu \u{fffd}")]));
+    scratch.write("a.tsv", "text\tid\nsolu \u{fffd}\t1\n\"broken\nsolu \u{fffd}\t3\n");
+    let expected = scratch.feed("eval model - --mode sentence --json", "solu \u{fffd}\n".repeat(2)).record();
+    for name in ["a.jsonl", "a.parquet", "a.tsv"] {
+        let found = scratch.run(&format!("eval model {name} --mode sentence --json")).record();
+        assert_eq!([&found["bits_per_byte"], &found["bad_records"]], [&expected["bits_per_byte"], &json!(1)], "{name}");
+    }
+    scratch.feed("score model", r#"["a b", "c"]"#).refused("not a JSON object but an array");
 }
 
 #[test]
@@ -209,6 +253,16 @@ fn a_folder_from_fairseq_preprocess_is_read_with_its_own_ids() {
             let words = |folder: &str| scratch.json(&format!("{folder}/vocabulary.json"))["words"].take();
             assert!(words(&format!("{folder}-{made}")) == words("model") && words("model").is_array());
         }
+
+        // Of a translation's dictionaries, a split takes that of its own language.
+        let split = format!("{folder}-pair/train.de-en.en");
+        scratch.write(&format!("{split}.bin"), &ids);
+        scratch.write(&format!("{split}.idx"), &index);
+        scratch.write(&format!("{folder}-pair/dict.de.txt"), "der 1\n");
+        scratch.run(&format!("eval model {split}.bin")).refused("is not beside it");
+        scratch.write(&format!("{folder}-pair/dict.en.txt"), scratch.read("dict.txt"));
+        let translated = scratch.run(&format!("eval model {split}.bin --precision f32 --json")).record();
+        assert_eq!(translated["perplexity"], found["perplexity"]);
 
         scratch.write(&format!("{folder}/valid.bin"), &ids[4..]);
         scratch.run(&format!("eval model {folder}")).refused("valid.bin: is cut short");

@@ -37,10 +37,15 @@ fn a_run_stops_with_a_message_keeps_what_it_had_and_resumes_to_the_same_bits() {
 }
 
 #[test]
-fn prepare_and_import_leave_no_file() {
+fn prepare_import_and_export_leave_no_file() {
     let scratch = Scratch::with_model();
-    for command in ["prepare --train text.txt --out out", "import checkpoint.pt dict.txt --out out"] {
-        scratch.run_after(&limit(1024), command).refused("File too large");
+    for command in [
+        "prepare --train text.txt --out out",
+        "import checkpoint.pt dict.txt --out out",
+        "export model --to fairseq --out out",
+    ] {
+        let outcome = scratch.run_after(&limit(1024), command).refused("File too large");
+        assert_eq!(outcome.stderr.lines().count(), 1, "{outcome:#?}");
         assert_eq!(scratch.path("out").read_dir().into_iter().flatten().count(), 0, "{command}");
     }
 }

@@ -159,10 +159,14 @@ fn a_model_of_subwords_keeps_indentation_and_joins_context_to_text() {
     scratch.run("train code.txt --out code --threads 1").succeeded();
     let sample = scratch.run("generate code --prompt 'if a:\n' --temperature 0 --tokens 12").succeeded().stdout;
     assert!(sample.starts_with("    go()\nif a:\n"), "{sample:?}");
-    for (prompt, rest) in [("if", " a:\n"), ("if ", "a:\n"), ("if a:\n    go", "()\n")] {
+    for (prompt, rest) in [("if", " a:\n"), ("if ", "a:\n"), ("if a:\n    go", "()\n"), ("if a:\n    g", "o()")] {
         let generated = scratch.run(&format!("generate code --prompt '{prompt}' --temperature 0 --json")).record();
         assert!(generated["text"].as_str().unwrap().starts_with(rest), "{prompt:?}: {generated}");
     }
+
+    scratch.write("prompts.txt", "if\ni\n");
+    let batch = scratch.run("generate code --prompts prompts.txt --stop : --temperature 0").records();
+    assert_eq!([&batch[0]["text"], &batch[1]["text"]], [" a", "f a"]);
 
     let whole = scratch.feed("score code --json", "if a:").record();
     let after_if = Value::from(&whole["token_logprobs"].as_array().unwrap()[1..]);

@@ -3,16 +3,19 @@
 mod bench;
 mod bench_kernel;
 mod compare;
+mod conventions;
 mod corpora;
 mod deadline;
 mod doctor;
 mod eval;
 mod examples;
 mod export;
+mod folders;
 #[cfg(unix)]
 mod full_disk;
 mod general;
 mod generate;
+mod ids;
 mod import;
 mod info;
 mod job;

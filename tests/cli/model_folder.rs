@@ -75,3 +75,10 @@ fn what_is_no_model_is_refused() {
     scratch.run("generate .").refused("it has no config.json");
     scratch.run("generate checkpoint.pt").refused("gcnn import");
 }
+
+#[test]
+fn an_export_holds_no_path_of_this_machine() {
+    let scratch = Scratch::with_model();
+    scratch.run(&format!("export model --to fairseq --out '{}'", scratch.path("private").display())).succeeded();
+    assert!(!String::from_utf8_lossy(&scratch.read("private/checkpoint.pt")).contains("private"));
+}

@@ -66,3 +66,11 @@ fn bad_input_is_refused_and_leaves_nothing() {
     scratch.run("prepare --train b.txt --out first").refused("already holds data");
     assert_eq!(scratch.read("first/train.shard"), shard);
 }
+
+#[test]
+fn an_edited_size_is_refused() {
+    let scratch = Scratch::with_model();
+    scratch.feed("prepare --train text.txt --valid - --vocab model --out data", "solu tamo\n").succeeded();
+    scratch.edit("data/dataset.json", "\"bytes\": 10,", "\"bytes\": 90,");
+    scratch.run("eval model data").refused("dataset.json: is damaged");
+}

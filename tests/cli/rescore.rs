@@ -88,6 +88,27 @@ fn tuned_weights_find_the_telling_score_and_are_taken_back() {
     let weights = tuned[40]["weights"].as_str().unwrap();
     assert!(weights.starts_with("fixed=0,cost=-1,noise="), "{weights}");
     assert_eq!(rescore(&format!("--weights {weights}")).records(), tuned);
+
+    // Scores that only mark a hypothesis as hopeless change neither the weights nor the choices.
+    let hopeless = |cost| format!(r#"{{"utt": 0, "fixed": 0.1, "cost": {cost}, "noise": 1, "text": "w9"}}"#);
+    scratch.write("nbest.gz", lines((0..160).map(hypothesis)) + &["9e9", "-Infinity", "null"].map(hopeless).join("\n"));
+    assert_eq!(rescore("--scores fixed,cost,noise --tune").records()[40], tuned[40]);
+}
+
+#[test]
+fn errors_are_counted_by_character_and_on_normalised_text() {
+    let scratch = Scratch::with_model();
+    for (said, heard, flag, rates) in [
+        ("人人 生来 自由", "人人 生而 自由", "", [1.0 / 6.0, 1.0 / 6.0]),
+        ("solu tamo", "Solu, tamu.", "", [1.0, 4.0 / 9.0]),
+        ("solu tamo", "Solu, tamu.", "--normalize", [0.5, 1.0 / 9.0]),
+    ] {
+        scratch.write("said.txt", format!("a {said}"));
+        let command = format!("rescore model - --weights gcnn=1 --references said.txt --json {flag}");
+        let records = scratch.feed(&command, lines([json!({"utt": "a", "text": heard, "start": 1.5})])).records();
+        assert_eq!([&records[0]["text"], &records[0]["start"]], [&json!(heard), &json!(1.5)]);
+        assert_close(&json!([records[1]["word_error_rate"], records[1]["character_error_rate"]]), &json!(rates), 1e-9);
+    }
 }
 
 #[test]

@@ -86,6 +86,10 @@ fn scores_that_are_not_finite_are_an_error() {
     assert!(matches!(model.score(["the s1"], &scoring), Err(Error::NotFinite)));
     assert!(matches!(model.evaluate_text(&path, &scoring), Err(Error::NotFinite)));
     assert!(matches!(model.generate("the", &Sampling::default()), Err(Error::NotFinite)));
+    let start = model.start().unwrap();
+    assert!(matches!(model.score_next([(&start, "the")]), Err(Error::NotFinite)));
+    assert!(matches!(model.top_k([&start], 1), Err(Error::NotFinite)));
+    assert!(matches!(model.distribution(&start), Err(Error::NotFinite)));
     let text = TextToScore::open(&path, &TextFormat::Detect, model.vocabulary()).unwrap();
     let results: Vec<_> = model.score_text(text, &scoring).unwrap().collect();
     assert!(matches!(results[..], [Err(Error::NotFinite)]), "{results:?}");

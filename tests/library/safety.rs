@@ -119,6 +119,20 @@ fn a_damaged_block_of_a_large_shard_costs_no_step() {
     assert!(corpus.perplexity("run", "bare/train.txt").is_finite());
 }
 
+#[cfg(unix)]
+#[test]
+fn a_shard_that_is_cut_short_during_training_is_named() {
+    let corpus = Corpus::new();
+    Dataset::prepare(&PrepareOptions::for_path(corpus.path("text")).unwrap(), corpus.path("data"), |_| {}).unwrap();
+    let failed = corpus.job("data", "run", 100).run(|event| {
+        if matches!(event, Event::Stepped(_)) {
+            corpus.write("data/train.shard", "");
+        }
+        ControlFlow::Continue(())
+    });
+    assert!(matches!(&failed, Err(Error::File { path, .. }) if path.ends_with("train.shard")), "{failed:?}");
+}
+
 #[test]
 fn another_programs_weights_are_not_written_over() {
     let corpus = Corpus::new();

@@ -1,5 +1,5 @@
 use super::*;
-use crate::data::{Dataset, NO_TARGET, Vocabulary};
+use crate::data::{Dataset, NO_TARGET, PrepareOptions, Vocabulary};
 use crate::random::Rng;
 
 fn random_text(rng: &mut Rng, lines: u64, longest: u64) -> String {
@@ -94,6 +94,31 @@ fn windows_are_full_but_for_the_last() {
             assert!(epoch.iter().rev().skip(1).all(|batch| batch.segments.len() == batch_tokens / window));
         },
     );
+}
+
+#[test]
+fn no_segment_reaches_from_one_record_into_the_next() {
+    // Each record has one word of its own, several times and on two lines.
+    let record = |index: usize| {
+        let line = format!("w{index} ").repeat(1 + index % 9);
+        format!("{}\n", serde_json::json!({"text": format!("{line}\n{line}")}))
+    };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, (0..50).map(record).collect::<String>()).unwrap();
+    let dataset = Dataset::temporary(&PrepareOptions::new([file.path()]), |_| {}).unwrap();
+    for order in [Order::Windows { window: 16 }, Order::Lanes { window: 16 }] {
+        let epoch = epoch_of(&Batches::new(dataset.train(), order, 64, 1).unwrap(), 0);
+        assert_eq!(epoch.iter().map(Batch::target_count).sum::<usize>() as u64, dataset.train().tokens());
+        let mut segments = 0;
+        for (batch, segment) in epoch.iter().flat_map(|batch| batch.segments.iter().map(move |one| (batch, one))) {
+            let mut ids = [&batch.inputs[segment.rows.clone()], &batch.targets[segment.rows.clone()]].concat();
+            ids.retain(|&id| id != Vocabulary::EOS);
+            assert!(ids.iter().all(|&id| id == ids[0]), "{ids:?}");
+            segments += 1;
+        }
+        // A line break within a record cuts nothing.
+        assert!(segments <= 50 + dataset.train().tokens() / 16);
+    }
 }
 
 #[test]
