@@ -1,12 +1,16 @@
 """Times `gcnn prepare` beside `wc -w`, and perhaps another build.
 
-`prepare.py GCNN MEGABYTES... [--tokenizer UNIT] [--baseline GCNN]`.
+`prepare.py GCNN MEGABYTES... [--tokenizer UNIT] [--baseline GCNN] [--formats TOKENIZER_JSON]`.
 
 The text is seeded. It has 800,000 distinct words with Zipf's frequencies, the frequent ones short, in lines of 25 words
 on average. It is written to the temporary folder, and both programs read it from the page cache. Needs NumPy.
+
+`--formats` times other files instead: the text as JSON Lines and as Parquet, which needs pyarrow, and as many bytes of
+16-bit ids with Zipf's frequencies, beside `cp`. The tokenizer must have 50,000 to 65,536 ids, as GPT-2's has.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -56,6 +60,19 @@ def write_text(path: Path, megabytes: int) -> None:
         os.fsync(file.fileno())
 
 
+def write_formats(folder: Path, megabytes: int) -> None:
+    import numpy as np
+    import pyarrow.parquet
+
+    write_text(folder / "text", megabytes)
+    lines = (folder / "text").read_text().splitlines(keepends=True)
+    documents = ["".join(lines[first : first + 20]) for first in range(0, len(lines), 20)]
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    pyarrow.parquet.write_table(pyarrow.table({"text": documents}), folder / "text.parquet")
+    ids = 50_000 ** np.random.default_rng(0).random(megabytes * 10**6 // 2, dtype=np.float32)
+    ids.astype("<u2").tofile(folder / "ids.bin")
+
+
 def measure(command: list[str]) -> Cost:
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
@@ -94,17 +111,36 @@ def compare(builds: dict[str, str], megabytes: int, tokenizer: str) -> None:
             print(row(name, text, runs), flush=True)
 
 
+def compare_formats(gcnn: str, megabytes: int, tokenizer: str) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with ProcessPoolExecutor(1) as writer:
+            writer.submit(write_formats, folder, megabytes).result()
+        files = {"text.jsonl": "whitespace", "text.parquet": "whitespace", "ids.bin": tokenizer}
+        costs: dict[str, list[Cost]] = {file: [] for file in [*files, "cp ids.bin"]}
+        for _ in range(RUNS):
+            for file, unit in files.items():
+                costs[file].append(measure_prepare(gcnn, folder / file, "--threads=1", "--tokenizer", unit))
+            costs["cp ids.bin"].append(measure(["cp", str(folder / "ids.bin"), str(folder / "copy")]))
+        for file, runs in costs.items():
+            print(row(f"`{file}`", folder / "text", runs), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gcnn")
     parser.add_argument("megabytes", type=int, nargs="+")
     parser.add_argument("--tokenizer", default="whitespace")
     parser.add_argument("--baseline", metavar="GCNN", help="another build to time")
+    parser.add_argument("--formats", metavar="TOKENIZER_JSON", help="time tables and ids, on one thread")
     args = parser.parse_args()
     builds = {"`gcnn prepare`": args.gcnn} | ({"the baseline": args.baseline} if args.baseline else {})
     print(HEADER)
     for megabytes in args.megabytes:
-        compare(builds, megabytes, args.tokenizer)
+        if args.formats:
+            compare_formats(args.gcnn, megabytes, args.formats)
+        else:
+            compare(builds, megabytes, args.tokenizer)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ log-probabilities as frames by labels; `SPLIT.ref`; and `SPLIT.nbest.jsonl.gz`, 
 
 import argparse
 import gzip
+import itertools
 import json
 import random
+import resource
 import subprocess
 import sys
 import tempfile
@@ -31,6 +33,7 @@ ROUNDS = 3
 # The search for alpha and beta starts here, and moves by these steps.
 FIRST_WEIGHTS = (0.8, 1.5)
 STRIDES = (0.2, 1.5)
+FRAMES_PER_SECOND = 50
 
 
 def command(*arguments: object) -> list[Record]:
@@ -110,7 +113,7 @@ class Split:
                 start = time.perf_counter()
                 heard = decoder.decode(frames, beam_width=100)
                 seconds[index] += time.perf_counter() - start
-                errors[index] += edit_distance(said, heard.split())
+                errors[index] += edit_distance(said, heard.lower().split())
         words = sum(len(said) for said, _ in self.utterances)
         return [(count / words, taken) for count, taken in zip(errors, seconds, strict=True)]
 
@@ -150,7 +153,51 @@ def decoding(args: argparse.Namespace, _scratch: Path) -> None:
         print(f"{name}: {rate:.2%} on test, in {seconds:.1f} s")
 
 
-PARTS = {"rescoring": rescoring, "binding": binding, "decoding": decoding}
+def capitals(args: argparse.Namespace, _scratch: Path) -> None:
+    """Decodes with labels in upper case, as most recognisers have them."""
+    from pyctcdecode import Alphabet, BeamSearchDecoderCTC
+
+    labels = json.loads((args.data / "labels.json").read_text(encoding="utf-8"))
+    alphabet = Alphabet.build_alphabet([label.upper() if len(label) == 1 else label for label in labels])
+    lm = gcnn.load(args.model, device="cpu", precision=args.precision, threads=1)
+    ((rate, _),) = Split(args.data, "test").decode([BeamSearchDecoderCTC(alphabet, PyctcdecodeLM(lm, *FIRST_WEIGHTS))])
+    print(f"labels in upper case: {rate:.2%} on test")
+
+
+def streaming(args: argparse.Namespace, _scratch: Path) -> None:
+    """Follows peak memory through an hour of audio, with a beam of 20. flashlight gets it as one stream."""
+    from flashlight.lib.text import decoder as flashlight
+    from pyctcdecode import Alphabet, BeamSearchDecoderCTC
+
+    labels = json.loads((args.data / "labels.json").read_text(encoding="utf-8"))
+    lm = gcnn.load(args.model, device="cpu", precision=args.precision, threads=1)
+    by_utterance = BeamSearchDecoderCTC(Alphabet.build_alphabet(labels), PyctcdecodeLM(lm, *FIRST_WEIGHTS))
+    options = flashlight.LexiconFreeDecoderOptions(20, 4, 15, FIRST_WEIGHTS[0], 0, False, flashlight.CriterionType.CTC)
+    adapter = gcnn.decoders.FlashlightLM(lm, labels, separator="|")
+    stream = flashlight.LexiconFreeDecoder(options, adapter, labels.index("|"), labels.index("<pad>"), [])
+    stream.decode_begin()
+
+    def go_on(frames: NDArray[np.float32]) -> None:
+        for second in np.split(frames, range(FRAMES_PER_SECOND, len(frames), FRAMES_PER_SECOND)):
+            stream.decode_step(second.ctypes.data, *second.shape)
+            stream.prune(0)
+
+    utterances = itertools.cycle(frames for _, frames in Split(args.data, "test").utterances)
+    decoders: dict[str, Callable[..., object]] = {
+        "pyctcdecode": partial(by_utterance.decode, beam_width=20),
+        "flashlight": go_on,
+    }
+    for name, decode in decoders.items():
+        heard = 0
+        for minutes in (10, 30, 60):
+            while heard < minutes * 60 * FRAMES_PER_SECOND:
+                decode(frames := next(utterances))
+                heard += len(frames)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            print(f"{name}: {peak / 1e6:.0f} MB after {minutes} minutes", flush=True)
+
+
+PARTS = {part.__name__: part for part in (rescoring, binding, decoding, capitals, streaming)}
 
 
 def main() -> None:
