@@ -61,6 +61,9 @@ pub struct Curve {
 impl Chart {
     /// Points that an axis cannot show are left out.
     pub fn save(mut self, path: &Path) -> Result<()> {
+        if path.extension().is_some_and(|extension| !extension.eq_ignore_ascii_case("svg")) {
+            return Err(Error::file(path, "cannot hold a plot, which is SVG: end its name with .svg"));
+        }
         for line in &mut self.curves {
             line.points.retain(|&(x, y)| self.x.shows(x) && self.y.shows(y));
         }

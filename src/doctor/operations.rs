@@ -139,8 +139,8 @@ mod tests {
             0 => Operation::convolution(up_to(300), up_to(100), up_to(5), gate, seed.is_multiple_of(2))?,
             1 => Operation::scan(up_to(150), gate)?,
             _ => {
-                // The first tail has one word, so that some stretches have no target in it.
-                let tails = [(1, Some(20)), (up_to(600), Some(up_to(128))), (up_to(300), None)];
+                // The first tail has two words, so that some stretches have no target in it.
+                let tails = [(2, Some(20)), (up_to(600), Some(up_to(128))), (up_to(300), None)];
                 let tails = tails.map(|(words, projected)| Cluster { words, projected, biased: projected.is_none() });
                 let head = Cluster { words: up_to(300), projected: None, biased: seed.is_multiple_of(2) };
                 Operation::softmax(up_to(150), head, &tails[..seed as usize / 3 % 4])?

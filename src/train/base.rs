@@ -16,7 +16,7 @@ use crate::model::{Config, Description, Layers};
 use crate::settings::{Preset, Recipe};
 
 /// At the rate that it was trained at, a model forgets more than a little new text teaches it.
-const FINE_TUNING_SHARE: f32 = 0.1;
+const FINE_TUNING_DIVISOR: f32 = 10.0;
 const FINE_TUNING_PATIENCE: u64 = 3;
 /// A rate from here up ruins a model under Muon, and is usual under the paper's optimiser.
 const LOWEST_RATE_OF_NESTEROV: f32 = 0.1;
@@ -91,9 +91,13 @@ impl Base {
     }
 
     /// The text or the prepared folder to train on, unless that is the built-in corpus.
-    pub fn data<'a>(&'a self, job: &'a Job) -> Option<&'a Path> {
-        let of_base = if let Base::Like(run) = self { run.result.data.as_deref() } else { None };
-        job.data.as_deref().or(of_base)
+    pub fn data(&self, job: &Job) -> Result<Option<PathBuf>> {
+        match (&job.data, &job.like, self) {
+            (None, _, Base::Like(run)) => Ok(run.result.data.clone()),
+            // The command that started the run also resumes it.
+            (None, Some(like), _) => Ok(RunInfo::open(like)?.result.data),
+            _ => Ok(job.data.clone()),
+        }
     }
 
     /// Returns what the run records beside its shape and its recipe, with the job's changes.
@@ -228,7 +232,7 @@ fn for_fine_tuning(
     let own = own.with_optimizer(optimizer);
     Ok(Recipe {
         mode: model.mode,
-        lr: if rate_is_low { own.lr } else { FINE_TUNING_SHARE * own.lr },
+        lr: if rate_is_low { own.lr } else { own.lr / FINE_TUNING_DIVISOR },
         // Without validation nothing would end a long run before it has learnt the new text by heart.
         epochs: if validates { own.epochs.or(usual.epochs) } else { usual.epochs },
         steps: None,

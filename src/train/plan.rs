@@ -56,7 +56,8 @@ impl Plan {
         probe(&options)?;
 
         let saved = run.and_then(Run::saved);
-        let data = base.data(job);
+        let data = base.data(job)?;
+        let data = data.as_deref();
         let reading = how_to_read(job, &base, &origin, saved.is_some())?;
         let mut last_read = Progress::default();
         let dataset = match &reading {
@@ -181,7 +182,7 @@ impl Plan {
 /// Returns how to read the data, unless it is prepared.
 fn how_to_read(job: &Job, base: &Base, origin: &Origin, has_checkpoint: bool) -> Result<Option<PrepareOptions>> {
     let refuse = |name, reason| Err(Error::inapplicable("training", name, reason));
-    let Some(text) = base.data(job).filter(|path| !Dataset::is_prepared(path)) else {
+    let Some(text) = base.data(job)?.filter(|path| !Dataset::is_prepared(path)) else {
         return job
             .text
             .first_given()

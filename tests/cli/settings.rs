@@ -66,7 +66,7 @@ fn like_repeats_a_run_with_its_data_its_tokenizer_and_its_start() {
     }
     // A job script may outlive the run that it names.
     std::fs::rename(scratch.path("tuned"), scratch.path("moved")).unwrap();
-    scratch.run("train book.txt --like tuned --out tuned-again --resume --steps 4").succeeded();
+    scratch.run("train --like tuned --out tuned-again --resume --steps 4").succeeded();
 
     scratch.run("train book.txt --out subwords --steps 1").succeeded();
     scratch.write("splits/train.txt", scratch.read("book.txt"));

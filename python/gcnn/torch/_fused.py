@@ -12,7 +12,7 @@ from ._plain import LanguageModel
 
 def _has_kernels(x: Tensor) -> bool:
     """An exported graph has to run without gcnn, and other types and devices have no kernels."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     return x.dtype in TYPES and x.device.type in ("cpu", "cuda")
 
