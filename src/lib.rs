@@ -3,7 +3,8 @@
 //! - [`train::Job`] takes a text to a saved model, as `gcnn train` does.
 //! - [`Model`] loads a trained model, and scores, evaluates, generates and keeps [`State`]s for decoders.
 //! - [`WordScorer`] serves a speech decoder, and [`rescore`] picks from its n-best lists.
-//! - [`data`] prepares text. [`import_fairseq`] and [`export_fairseq`] read and write another program's model.
+//! - [`data`] prepares text.
+//! - [`import_fairseq`], [`export_fairseq`] and [`export_transformers`] read and write other programs' models.
 //! - [`Tape`] records a model of your own, which an [`Engine`] scores and trains.
 //! - [`operation`] runs single layers on the memory of another framework.
 //! - [`bench`](mod@bench) and [`doctor`] measure and check a device.
@@ -49,7 +50,7 @@ pub use infer::{
     Evaluation, Generated, Generation, Generator, Label, Line, Next, Oov, Prefix, Sampling, Score, ScoredText, Scoring,
     State, TextScores, TextToEvaluate, TextToScore, WordScore, WordScorer, rescore,
 };
-pub use model::{Config, Description, Layer, Layers, Model, export_fairseq, import_fairseq};
+pub use model::{Config, Description, Layer, Layers, Model, export_fairseq, export_transformers, import_fairseq};
 pub use settings::{Preset, ShapeChanges};
 pub use tape::{Gate, Network, Tape};
 pub use tensor::{Array, Tensor};

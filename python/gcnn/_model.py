@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, overload
 
 from . import _native
 from ._arguments import PathLike, Text, as_file, as_json, from_json
+from ._hub import folder_of
 from ._native import State
 
 # The command does not wait for NumPy to load.
@@ -99,13 +100,13 @@ def load(
     kernels: Literal["auto", "portable"] = "auto",
     tuning: PathLike | None = None,
 ) -> Model:
-    """Opens the folder of a run or of an imported model.
+    """Opens the folder of a run, an imported model or an export for transformers, or `owner/name` on the Hub.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". On a CPU, "int8" is the fastest precision, and `threads` is by
     default one for each core. `tuning` is a table from `gcnn tune`.
     """
     table = Path(tuning).absolute() if tuning is not None else None
-    return Model(path, device=device, precision=precision, threads=threads, kernels=kernels, tuning=table)
+    return Model(folder_of(path), device=device, precision=precision, threads=threads, kernels=kernels, tuning=table)
 
 
 class Model:

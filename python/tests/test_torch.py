@@ -17,10 +17,10 @@ import gcnn
 
 END = 2
 SHAPES = [
-    {"layers": "[(16,3)]+[(8,1,0),(8,3,0),(20,1,3)]", "cutoffs": [6, 10]},
-    {"layers": "[P(16,3,12),P(24,2)]", "tied": True},
+    {"layers": "[(16,3)]+[(8,1,0),(8,3,0),(20,1,3)]", "cutoffs": [6, 10], "weight_norm": True},
+    {"layers": "[P(16,3,12),P(24,2)]", "tied": True, "weight_norm": True},
     {"layers": "[R(16,2,12),P(16,3),R(24,1)]", "tied": True, "cutoffs": [6, 10]},
-    {"layers": "[R(8,3)]", "gate": "tanh"},
+    {"layers": "[R(8,3)]", "gate": "tanh", "weight_norm": True},
     {"layers": "[R(8,2)]", "gate": "gtu", "cutoffs": [8]},
     {"lstm": [12, 16], "cutoffs": [8]},
     {"lstm": [12, 16], "tied": True},
@@ -34,8 +34,9 @@ REMEMBERS, LSTM = 2, 6
 
 @functools.cache
 def model_of(index):
+    shape = {"tied": False, "cutoffs": [], **SHAPES[index]}
     recipe = {"tokenizer": "whitespace", "optimizer": "adamw", "lr": 0.03, "warmup": 0, "steps": 5}
-    return gcnn.train(sentences(100), new_path(), **SHAPES[index], **recipe, **QUICK).path
+    return gcnn.train(sentences(100), new_path(), **shape, **recipe, **QUICK).path
 
 
 def targets_of(lm, line):
@@ -43,6 +44,10 @@ def targets_of(lm, line):
 
 
 class Modules(unittest.TestCase):
+    def setUp(self):
+        gcnn.torch.set_precision("f32")
+        self.addCleanup(gcnn.torch.set_precision, "auto")
+
     def assert_same_scores(self, path, line, module=None):
         lm, module = gcnn.load(path, device="cpu", precision="f32"), module or gcnn.torch.load(path)
         targets, expected = targets_of(lm, line), lm.score([line], oov="unk")[0].token_logprobs
@@ -56,8 +61,10 @@ class Modules(unittest.TestCase):
         for name in ("adaptive", "full-legacy"):
             self.assert_same_scores(imported(name), " ".join(fixture_lines()[:3]))
         for index, shape in enumerate(SHAPES):
-            with self.subTest(shape):
-                self.assert_same_scores(model_of(index), " ".join(sentences(20)))
+            for plain in (True, False):
+                with self.subTest(shape, plain=plain):
+                    module = gcnn.torch.load(model_of(index), plain=plain)
+                    self.assert_same_scores(model_of(index), " ".join(sentences(20)), module)
 
     def test_a_text_may_be_read_in_parts(self):
         ids = torch.randint(2, 16, (2, 12), generator=torch.Generator().manual_seed(1))
@@ -69,6 +76,7 @@ class Modules(unittest.TestCase):
             torch.testing.assert_close(torch.cat(parts, 1), module.features(ids), msg=str(shape))
 
     def test_a_fine_tuned_model_comes_back(self):
+        torch.manual_seed(1)
         for source in (imported(), model_of(REMEMBERS), model_of(LSTM)):
             line = " ".join(fixture_lines() if source == imported() else sentences(20))
             moved = shutil.copytree(source, new_path())
@@ -77,7 +85,7 @@ class Modules(unittest.TestCase):
             targets = targets_of(gcnn.load(source), line)
             before = module.score(targets).mean().item()
             optimizer = torch.optim.Adam(module.train().parameters(), 0.01)
-            for _ in range(20):
+            for _ in range(40):
                 optimizer.zero_grad()
                 (-module.score(targets).mean()).backward()
                 optimizer.step()
@@ -118,6 +126,11 @@ class Modules(unittest.TestCase):
                 np.testing.assert_allclose(
                     session.run(None, {"ids": some.numpy()})[0], module(some).detach(), atol=1e-4
                 )
+
+    def test_torch_export_keeps_the_scan_open_to_any_length(self):
+        module, ids = gcnn.torch.load(model_of(REMEMBERS + 1)), torch.arange(140).reshape(2, 70) % 13
+        program = torch.export.export(module, (ids[:, :5].clone(),), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
+        torch.testing.assert_close(program.module()(ids), module(ids))
 
     def test_pytorch_reads_an_export_as_it_reads_fairseqs_own_file(self):
         out = new_path()

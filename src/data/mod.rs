@@ -29,6 +29,5 @@ pub(crate) use shard::SourceText;
 pub use shard::Split;
 pub use text_options::{TextOptions, TokenizerChoice};
 
-pub(crate) use crate::stored::read_json;
 pub(crate) use crate::text::LineReader;
 pub use crate::text::{TextFormat, Tokenizer, Unit, Vocabulary, read_texts};

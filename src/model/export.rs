@@ -41,25 +41,32 @@ fn export(model: &Path, out: &Path) -> Result<Vec<PathBuf>> {
     }
     let weights = description.open_weights(model)?;
     let vocabulary = &description.vocabulary;
-    let mut small_files = vec![(out.join(DICTIONARY), vocabulary.fairseq_dictionary()?.into_bytes())];
-    small_files.extend(vocabulary.subwords_file().map(|(name, bytes)| (out.join(name), bytes)));
+    let mut small_files = vec![(DICTIONARY, vocabulary.fairseq_dictionary()?.into_bytes())];
+    small_files.extend(vocabulary.subwords_file());
+    let (mut staged, paths) = stage_new_files(out, &small_files, CHECKPOINT)?;
     let checkpoint = out.join(CHECKPOINT);
-    let paths: Vec<PathBuf> = small_files.iter().map(|(path, _)| path.clone()).chain([checkpoint.clone()]).collect();
-    if let Some(taken) = paths.iter().find(|path| path.exists()) {
-        return Err(Error::file(taken, "exists already; choose another folder or remove it"));
-    }
-
-    fs::create_dir_all(out).map_err(Error::io(out))?;
-    let mut staged = Vec::new();
-    for (path, bytes) in &small_files {
-        staged.push(Staged::holding(path, |file| file.write_all(bytes))?);
-    }
     let file = staged.push_mut(Staged::new(&checkpoint)?);
     write_checkpoint(&description, &weights, CheckpointWriter::new(file.file()), &checkpoint)?;
     // No file has its name before all are whole.
     file.sync()?;
     staged.into_iter().try_for_each(Staged::commit)?;
     Ok(paths)
+}
+
+/// Stages `small_files` in `out`, which must have none of them and no file `weights`. Also returns the paths of all.
+pub(super) fn stage_new_files(
+    out: &Path,
+    small_files: &[(&str, Vec<u8>)],
+    weights: &str,
+) -> Result<(Vec<Staged>, Vec<PathBuf>)> {
+    let names = small_files.iter().map(|&(name, _)| name).chain([weights]);
+    let paths: Vec<PathBuf> = names.map(|name| out.join(name)).collect();
+    if let Some(taken) = paths.iter().find(|path| path.exists()) {
+        return Err(Error::file(taken, "exists already; choose another folder or remove it"));
+    }
+    fs::create_dir_all(out).map_err(Error::io(out))?;
+    let staged = small_files.iter().map(|(name, bytes)| Staged::holding(&out.join(name), |file| file.write_all(bytes)));
+    Ok((staged.collect::<Result<_>>()?, paths))
 }
 
 /// Names the first part of `config` that fairseq cannot compute.

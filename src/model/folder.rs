@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 use super::tensor_file::compare_shapes;
 use super::{Config, Layers, Notes, TensorFile};
 use crate::atomic::Staged;
-use crate::data::{Mode, Vocabulary, read_json};
+use crate::data::{Mode, Vocabulary};
 use crate::error::{Error, Occupant, Result, ensure};
+use crate::stored::{parse_json, read_json};
 use crate::tape::Network;
 use crate::tensor::Array;
 
@@ -20,6 +21,8 @@ use crate::tensor::Array;
 pub(super) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 const VERSION: u32 = 1;
+/// The `model_type` in a `config.json` for transformers, and the key there that holds our own.
+pub(super) const MODEL_TYPE: &str = "gcnn";
 
 /// The weights' notes of what they belong to.
 const SHAPE_NOTE: &str = "gcnn_shape";
@@ -31,6 +34,12 @@ struct ConfigFile {
     version: u32,
     mode: Mode,
     shape: Config,
+}
+
+/// Returns the `config.json` at `path` if it is one for transformers.
+fn transformers_config(path: &Path) -> Option<Value> {
+    let file: Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    file.get("model_type").is_some().then_some(file)
 }
 
 /// All of a model but its weights. It needs no device.
@@ -64,7 +73,7 @@ impl Description {
         }
     }
 
-    /// Reads the shape and the vocabulary of the model in `folder`.
+    /// Reads the shape and the vocabulary of the model in `folder`, which may be an export for transformers.
     pub fn open(folder: impl AsRef<Path>) -> Result<Description> {
         let folder = folder.as_ref();
         if !folder.metadata().map_err(Error::io(folder))?.is_dir() {
@@ -77,7 +86,19 @@ impl Description {
             return Err(Error::file(folder, format!("is not a model: it has no {CONFIG}")));
         }
         let path = folder.join(CONFIG);
-        let ConfigFile { mode, shape: config, .. } = read_json(&path, VERSION)?;
+        let ConfigFile { mode, shape: config, .. } = match transformers_config(&path) {
+            None => read_json(&path, VERSION)?,
+            Some(file) if file["model_type"] != MODEL_TYPE => {
+                return Err(Error::file(folder, format!("is a {} model, which gcnn cannot run", file["model_type"])));
+            }
+            Some(_) if !folder.join(Vocabulary::FILE_NAME).exists() => {
+                return Err(Error::file(
+                    folder,
+                    "has no vocabulary; save the tokenizer there too, with save_pretrained",
+                ));
+            }
+            Some(file) => parse_json(&path, file[MODEL_TYPE].to_string().as_bytes(), VERSION)?,
+        };
         let description = Description { config, vocabulary: Arc::new(Vocabulary::load(folder)?), mode };
         description.network().map_err(|problem| Error::file(&path, problem))?;
         Ok(description)
@@ -157,6 +178,9 @@ impl Description {
             return Err(Error::file(folder, "already holds another vocabulary"));
         }
         let path = folder.join(CONFIG);
+        if transformers_config(&path).is_some() {
+            return Err(Error::file(folder, "already holds a model for transformers"));
+        }
         if path.exists() && read_json::<ConfigFile>(&path, VERSION)?.shape != self.config {
             return Err(Error::file(folder, "already holds a model of another shape"));
         }
@@ -167,13 +191,9 @@ impl Description {
             return Err(Error::Occupied { folder: folder.to_owned(), occupant: Occupant::File(WEIGHTS) });
         }
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
-        let notes = Notes::from([
-            (SHAPE_NOTE.to_owned(), json!(self.config).to_string()),
-            (VOCABULARY_NOTE.to_owned(), self.vocabulary_note()),
-        ]);
         // The small files are on the disk before the weights get their name, so a full disk leaves no half of a model.
         let staged = self.stage_small_files(folder)?;
-        TensorFile::write(&weights, &self.network()?.parameters(), &notes, read)?;
+        TensorFile::write(&weights, &self.network()?.parameters(), &self.notes(), read)?;
         staged.into_iter().try_for_each(Staged::commit)
     }
 
@@ -192,9 +212,19 @@ impl Description {
         if !vocabulary.exists() {
             staged.push(Staged::holding(&vocabulary, |out| self.vocabulary.write(out))?);
         }
-        let file = ConfigFile { version: VERSION, mode: self.mode, shape: self.config.clone() };
-        staged.push(Staged::holding(&folder.join(CONFIG), |out| writeln!(out, "{:#}", json!(file)))?);
+        staged.push(Staged::holding(&folder.join(CONFIG), |out| writeln!(out, "{:#}", self.config_file()))?);
         Ok(staged)
+    }
+
+    pub(super) fn config_file(&self) -> Value {
+        json!(ConfigFile { version: VERSION, mode: self.mode, shape: self.config.clone() })
+    }
+
+    pub(super) fn notes(&self) -> Notes {
+        Notes::from([
+            (SHAPE_NOTE.to_owned(), json!(self.config).to_string()),
+            (VOCABULARY_NOTE.to_owned(), self.vocabulary_note()),
+        ])
     }
 
     fn vocabulary_note(&self) -> String {

@@ -1,4 +1,4 @@
-//! Language models: their shapes, their functions on the tape, their files, and their exchange with fairseq.
+//! Language models: their shapes, their functions on the tape, their files, and their exchange with other programs.
 
 mod config;
 mod export;
@@ -12,6 +12,7 @@ mod notation;
 mod output;
 mod tensor_file;
 mod torch;
+mod transformers;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -24,6 +25,7 @@ pub use import::import_fairseq;
 pub use layer::Layer;
 pub use layers::Layers;
 pub(crate) use tensor_file::{Notes, TensorFile};
+pub use transformers::export_transformers;
 
 use crate::backend::{DeviceInfo, Engine, Options, Store};
 use crate::data::{Mode, Vocabulary};

@@ -6,6 +6,8 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 
+use bytemuck::pod_collect_to_vec;
+use half::{bf16, f16};
 use memmap2::{Mmap, MmapMut};
 use safetensors::tensor::{Dtype, Metadata, SafeTensors, TensorInfo};
 use serde_json::{Map, json};
@@ -118,16 +120,18 @@ impl TensorFile {
         compare_shapes(found, tensors).map_err(|problem| Error::file(&self.path, problem))
     }
 
-    /// A tensor's values, which are copied only if the file does not align them.
+    /// A tensor's values, which are copied only if the file does not align them, or another program wrote 16 bits.
     pub fn values(&self, name: &str) -> Result<Cow<'_, [f32]>> {
         let info = self.header.info(name).ok_or_else(|| Error::file(&self.path, format!("has no tensor {name}")))?;
-        if info.dtype != Dtype::F32 {
-            return Err(Error::file(&self.path, format!("holds {name} as {}, not as F32", info.dtype)));
-        }
         let bytes = self.bytes(info.data_offsets);
-        Ok(match bytemuck::try_cast_slice(bytes) {
-            Ok(aligned) => Cow::Borrowed(aligned),
-            Err(_) => Cow::Owned(bytemuck::pod_collect_to_vec(bytes)),
+        let halves = bytes.as_chunks().0.iter().copied();
+        Ok(match info.dtype {
+            Dtype::F32 => {
+                bytemuck::try_cast_slice(bytes).map_or_else(|_| pod_collect_to_vec(bytes).into(), Cow::Borrowed)
+            }
+            Dtype::F16 => halves.map(|half| f16::from_le_bytes(half).to_f32()).collect(),
+            Dtype::BF16 => halves.map(|half| bf16::from_le_bytes(half).to_f32()).collect(),
+            other => return Err(Error::file(&self.path, format!("holds {name} as {other}, not as F32, F16 or BF16"))),
         })
     }
 

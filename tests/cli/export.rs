@@ -1,4 +1,5 @@
-//! `gcnn export`. `python/tests` reads its files with PyTorch, and `tests/fixtures/check_export.py` with fairseq.
+//! `gcnn export`. `python/tests` reads its files with PyTorch and transformers, and
+//! `tests/fixtures/check_export.py` with fairseq.
 
 use serde_json::Value;
 
@@ -56,4 +57,20 @@ fn what_fairseq_cannot_compute_is_refused_by_name() {
         scratch.run("export run --to fairseq --out out").refused(cause);
         assert!(!scratch.path("out").exists());
     }
+}
+
+#[test]
+fn a_folder_for_transformers_is_a_model_too() {
+    let scratch = scratch();
+    scratch.run(&format!("{TRAIN} --out run --layers [R(8,2)] --tied --cutoffs 8")).succeeded();
+    scratch.run("export run --to transformers --out out").succeeded();
+    assert_eq!(scores(&scratch, "out", "text/valid.txt"), scores(&scratch, "run", "text/valid.txt"));
+    scratch.run("train text --init out --steps 1 --threads 1 --out tuned").succeeded();
+    scratch.run("export tuned --to transformers --out out").refused("exists already");
+    scratch.run("export run --to transformers --out tuned").refused("exists already");
+
+    std::fs::remove_file(scratch.path("out/vocabulary.json")).unwrap();
+    scratch.run("score out text/valid.txt").refused("save the tokenizer there too");
+    std::fs::write(scratch.path("out/config.json"), r#"{"model_type": "gpt2"}"#).unwrap();
+    scratch.run("score out text/valid.txt").refused(r#"is a "gpt2" model"#);
 }

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .._arguments import PathLike
+from .._hub import folder_of
 from .._native import read_parameters, write_parameters
 from ._calls import set_precision
 from ._fused import FusedLanguageModel
@@ -34,16 +35,17 @@ DESCRIPTION = ("config.json", "vocabulary.json")
 
 
 def load(path: PathLike, *, dropout: float = 0.0, plain: bool = False) -> LanguageModel:
-    """Returns the model in the folder `path`, on the CPU and in evaluation mode.
+    """Returns the model that `gcnn.load` would open, on the CPU and in evaluation mode.
 
     In training mode it drops this share of channels, at the places where gcnn does. It runs on gcnn's
     kernels unless it is `plain`, or is being exported.
     """
-    shape, vocab_size, arrays = read_parameters(path)
+    folder = folder_of(path)
+    shape, vocab_size, arrays = read_parameters(folder)
     module = (LanguageModel if plain else FusedLanguageModel)(json.loads(shape), vocab_size, dropout)
     module.load_state_dict({name.removeprefix(PREFIX): torch.from_numpy(array) for name, array in arrays})
     # The module carries these along, so that it can be saved whatever becomes of its folder.
-    vars(module)["description"] = {name: Path(path, name).read_bytes() for name in DESCRIPTION}
+    vars(module)["description"] = {name: Path(folder, name).read_bytes() for name in DESCRIPTION}
     return module.eval()
 
 

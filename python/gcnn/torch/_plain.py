@@ -212,12 +212,12 @@ class LanguageModel(nn.Module):
         """Returns the log-probability of every token after each row of `features`."""
         head, tails = self._softmax_parts()
         x = self._softmax_input(features)
-        entries: Tensor = head(x).log_softmax(-1)
+        entries = _log_softmax(head(x))
         if not tails:
             return entries
         parts = [entries[..., : self.cutoffs[0]]]
         for entry, tail in enumerate(tails, self.cutoffs[0]):
-            parts.append(entries[..., entry : entry + 1] + tail(x).log_softmax(-1))
+            parts.append(entries[..., entry : entry + 1] + _log_softmax(tail(x)))
         return torch.cat(parts, -1)
 
     def pick(self, features: Tensor, targets: Tensor) -> Tensor:
@@ -247,8 +247,7 @@ class LanguageModel(nn.Module):
 
 def scan(value: Tensor, rate: Tensor, start: Tensor | None = None) -> Tensor:
     """Returns `m[t] = m[t-1] + sigmoid(rate[t]) * (value[t] - m[t-1])`, in at least f32, from `start` or from zero."""
-    wide = torch.promote_types(value.dtype, torch.float32)
-    value, rate = value.to(wide), rate.to(wide)
+    value, rate = _widened(value), _widened(rate)
     zeros = torch.zeros_like(value[:, :1])
     # A position's memory is `added + kept * (the memory at an earlier position)`. The first row is the start.
     added = torch.cat([zeros if start is None else start[:, None], rate.sigmoid() * value], 1)
@@ -299,4 +298,13 @@ def _narrow_tail(width: int, index: int, size: int) -> nn.Module:
 
 
 def _logprob_of(entries: Tensor, logits: Tensor) -> Tensor:
-    return logits.log_softmax(-1).gather(-1, entries.unsqueeze(-1)).squeeze(-1)
+    return _log_softmax(logits).gather(-1, entries.unsqueeze(-1)).squeeze(-1)
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    return _widened(logits).log_softmax(-1)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Half precision is too coarse for long sums and for log-probabilities."""
+    return x if x.dtype == torch.float64 else x.float()

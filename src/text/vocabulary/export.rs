@@ -1,11 +1,11 @@
 //! A vocabulary in the files that other programs read.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use super::Vocabulary;
 use super::lists::OVERWRITE;
 use crate::error::{Result, ensure};
-use crate::text::tokenizer::MARKERS;
+use crate::text::tokenizer::{MARKERS, Unit, is_punctuation};
 
 impl Vocabulary {
     /// Returns the text of fairseq's `dict.txt`, which has a line for each id after the markers.
@@ -19,6 +19,17 @@ impl Vocabulary {
             text += &format!("{word} {count}{flag}\n");
         }
         Ok(text)
+    }
+
+    /// Returns the marks that are words of their own, each with whether decoding puts a space before it and after it.
+    pub(crate) fn punctuation(&self) -> BTreeMap<String, [bool; 2]> {
+        let marks = ('\0'..=char::MAX).filter(|&mark| self.tokenizer.unit == Unit::Words && is_punctuation(mark));
+        let with_spacing = |mark: String| {
+            let mut text = String::new();
+            self.tokenizer.join(["a", &mark, "a"].into_iter(), &mut text);
+            (mark, [text.starts_with("a "), text.ends_with(" a")])
+        };
+        marks.map(String::from).map(with_spacing).collect()
     }
 
     /// Returns the usual name and the bytes of the file that cuts text into this vocabulary's subwords, if it has any.
