@@ -116,6 +116,14 @@ class Operations(unittest.TestCase):
                 with_parameters(block), lambda *all, b=block: block_by_hand(b, *all), x, *block.parameters()
             )
 
+    def test_whole_packets_are_used_in_place_by_several_threads(self):
+        self.addCleanup(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(3)
+        x, block = torch.randn(1, 70, 64), lively(fused.RememberingBlock(64, 2, 560))
+        self.assert_follows(with_parameters(block), lambda *all: block_by_hand(block, *all), x, *block.parameters())
+        layer = fused.GatedConv(64, 32, 4)
+        self.assert_follows(fused.gated_conv, lambda *all: GATES["glu"](causal(*all)), x, *layer.parameters())
+
     def test_a_block_goes_on_from_its_state(self):
         block, x = lively(fused.RememberingBlock(12, 3)), torch.randn(2, 9, 12)
         state, pieces = None, []

@@ -34,7 +34,7 @@ pub(super) struct Memory {
     start: *mut Packet,
     /// The number of packets.
     len: usize,
-    _owner: Owner,
+    owner: Owner,
     meter: Arc<Meter>,
 }
 
@@ -68,15 +68,15 @@ impl Memory {
         };
         let held = meter.held.fetch_add(bytes, Relaxed) + bytes;
         meter.peak.fetch_max(held, Relaxed);
-        Ok(Memory { start, len: packets, _owner: owner, meter: meter.clone() })
+        Ok(Memory { start, len: packets, owner, meter: meter.clone() })
     }
 
     /// # Safety
-    /// `floats` outlives the result, which is used for single floats alone, and for none past its end.
-    pub unsafe fn borrowing(floats: &mut [f32]) -> Memory {
+    /// `floats` outlives the result, which touches none past its end, and writes only if the caller may.
+    pub unsafe fn borrowing(floats: *mut [f32]) -> Memory {
         let len = floats.len().div_ceil(LANES);
         let meter = Meter { held: AtomicUsize::new(len * size_of::<Packet>()), ..Meter::default() };
-        Memory { start: floats.as_mut_ptr().cast(), len, _owner: Owner::Caller, meter: Arc::new(meter) }
+        Memory { start: floats.cast(), len, owner: Owner::Caller, meter: Arc::new(meter) }
     }
 
     pub fn len(&self) -> usize {
@@ -174,6 +174,18 @@ impl Arena {
             Memory::new(&self.meter, needed.saturating_add(needed / 16))?
         };
         Ok(Matrix { memory: Some(memory), arena: self, rows, packets, format, stride })
+    }
+
+    /// Makes a dense matrix in f32 of a caller's memory.
+    pub fn view(&self, memory: Memory, packets: usize) -> Matrix<'_> {
+        Matrix {
+            rows: memory.len / packets,
+            memory: Some(memory),
+            arena: self,
+            packets,
+            format: Format::F32,
+            stride: packets,
+        }
     }
 }
 
@@ -275,7 +287,7 @@ impl Matrix<'_> {
 impl Drop for Matrix<'_> {
     fn drop(&mut self) {
         let mut free = self.arena.free.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(memory) = self.memory.take() {
+        if let Some(memory) = self.memory.take().filter(|memory| !matches!(memory.owner, Owner::Caller)) {
             let place = free.partition_point(|other| other.len < memory.len);
             free.insert(place, memory);
         }

@@ -1,7 +1,8 @@
-//! Runs an operation on a caller's tensors: packs its parameters, copies rows in, runs its program and copies rows out.
+//! Runs an operation on a caller's tensors: packs its parameters and runs its program. Rows are used where they lie,
+//! and are copied in and out only if they need padding or another format.
 
-use std::slice;
 use std::sync::{Mutex, PoisonError};
+use std::{ptr, slice};
 
 use super::cores::{Cores, choose};
 use super::memory::{Arena, Memory, span};
@@ -10,7 +11,7 @@ use super::pass::{Context, Execution};
 use super::plan::Plan;
 use super::product::packed::{Direction, Source};
 use super::product::toom_cook::Algorithm;
-use super::row::{Row, RowMut, copy};
+use super::row::{Format, Row, RowMut, copy};
 use super::simd::{LANES, packets_for};
 use super::state::StateLayout;
 use crate::backend::operation::{Borrowed, Call, Kind, Operation, Port, Wiring};
@@ -67,6 +68,15 @@ struct Job<'a> {
     arena: &'a Arena,
 }
 
+/// A caller's tensor, and the buffer that stands for it. Each row starts with `parts` runs of `width` values.
+struct Rows {
+    buffer: Buffer,
+    values: *mut [f32],
+    row_len: usize,
+    parts: usize,
+    width: usize,
+}
+
 impl<'a> Job<'a> {
     fn run(&self) -> Result<()> {
         let Job { operation, call, cores, arena } = *self;
@@ -80,9 +90,19 @@ impl<'a> Job<'a> {
         let Wiring { program, imports, exports } = Wiring::new(operation, call);
         let plan = Plan::new(program);
         let mut run = Execution::new(context, &plan.program, &batch, &[], call.learns().then_some(&learn))?;
-        for (port, buffer) in imports {
-            run.allocate(buffer)?;
-            self.import(&run, port, buffer, plan.program.buffers[buffer]);
+        run.has_whole_parts = true;
+        let rows_of = |(port, buffer): (Port, Buffer)| self.rows(port, buffer, plan.program.buffers[buffer]);
+        let [mut imports, mut exports] =
+            [imports, exports].map(|wires| wires.into_iter().map(rows_of).collect::<Vec<_>>());
+        for rows in [&mut imports, &mut exports].into_iter().flat_map(|all| all.extract_if(.., |rows| self.suits(rows)))
+        {
+            // SAFETY: the run ends with the call, and no program writes a buffer that it imports.
+            let memory = unsafe { Memory::borrowing(rows.values) };
+            run.place(rows.buffer, arena.view(memory, rows.parts * packets_for(rows.width)));
+        }
+        for rows in imports {
+            run.allocate(rows.buffer)?;
+            self.import(&run, rows);
         }
         let is_softmax = operation.kind == Kind::Softmax;
         if let Some(weights) = call.output_gradient.filter(|_| is_softmax) {
@@ -90,9 +110,7 @@ impl<'a> Job<'a> {
         }
         let mut logprobs = plan.execute(&mut run)?.into_iter();
 
-        for (port, buffer) in exports {
-            self.export(&run, port, buffer, plan.program.buffers[buffer]);
-        }
+        exports.into_iter().for_each(|rows| self.export(&run, rows));
         if let Some(output) = call.output.filter(|_| is_softmax) {
             for (logprob, &target) in self.written(output, call.tokens).iter_mut().zip(&batch.targets) {
                 *logprob = if target == NO_TARGET { 0.0 } else { logprobs.next().expect("each target is scored") };
@@ -161,22 +179,32 @@ impl<'a> Job<'a> {
         Ok(sets)
     }
 
-    /// The caller's parts lie one after another, and ours take turns packet by packet.
-    fn import(&self, run: &Execution, port: Port, buffer: Buffer, BufferShape { width, parts }: BufferShape) {
-        let part_len = port.part_len(width);
-        let theirs = self.read::<f32>(self.tensor(port).address, self.call.tokens * parts * part_len);
-        self.cores.pool.split(self.call.tokens, parts * part_len, &|rows, scratch| {
+    fn rows(&self, port: Port, buffer: Buffer, BufferShape { width, parts }: BufferShape) -> Rows {
+        let tensor = self.call.port(port).expect("the operation has checked its call");
+        let row_len = parts * port.part_len(width);
+        let values = ptr::slice_from_raw_parts_mut(tensor.address as *mut f32, self.call.tokens * row_len);
+        match port {
+            // Only we read it, so it stays as it is, with its parts in turns.
+            Port::Kept => Rows { buffer, values, row_len, parts: 1, width: parts * packets_for(width) * LANES },
+            _ => Rows { buffer, values, row_len, parts, width },
+        }
+    }
+
+    /// Whether kernels can use the caller's rows where they lie.
+    fn suits(&self, rows: &Rows) -> bool {
+        self.cores.format == Format::F32 && rows.width.is_multiple_of(LANES) && rows.row_len == rows.parts * rows.width
+    }
+
+    fn import(&self, run: &Execution, Rows { buffer, values, row_len, parts, width }: Rows) {
+        // SAFETY: as in `read`.
+        let theirs = unsafe { &*values };
+        self.cores.pool.split(self.call.tokens, row_len, &|rows, scratch| {
             let packets = &mut scratch[..parts * packets_for(width)];
+            packets.fill([0.0; LANES]);
             for row in rows {
-                for (part, values) in
-                    theirs[span(row * parts * part_len, parts * part_len)].chunks(part_len).enumerate()
-                {
-                    let (whole, rest) = values[..width].as_chunks();
-                    let mut last = [0.0; LANES];
-                    last[..rest.len()].copy_from_slice(rest);
-                    for (turn, values) in packets.chunks_mut(parts).zip(whole.iter().chain([&last])) {
-                        turn[part] = *values;
-                    }
+                let their_parts = theirs[span(row * row_len, parts * width)].chunks(width);
+                for (ours, theirs) in packets.chunks_mut(packets_for(width)).zip(their_parts) {
+                    ours.as_flattened_mut()[..width].copy_from_slice(theirs);
                 }
                 // SAFETY: tasks have different rows.
                 copy(&self.cores.isa, Row::of(packets), unsafe { run.buffer(buffer).part_mut(row, 0..packets.len()) });
@@ -184,26 +212,19 @@ impl<'a> Job<'a> {
         });
     }
 
-    fn export(&self, run: &Execution, port: Port, buffer: Buffer, BufferShape { width, parts }: BufferShape) {
-        let part_len = port.part_len(width);
-        let theirs = self.written(self.tensor(port), self.call.tokens * parts * part_len);
-        self.cores.pool.split_mut(theirs, parts * part_len, parts * part_len, &|first, rows| {
-            let mut packets = vec![[0.0; LANES]; parts * packets_for(part_len)];
-            for (row, values) in (first..).zip(rows.chunks_mut(parts * part_len)) {
+    fn export(&self, run: &Execution, Rows { buffer, values, row_len, parts, width }: Rows) {
+        // SAFETY: as in `written`.
+        self.cores.pool.split_mut(unsafe { &mut *values }, row_len, row_len, &|first, rows| {
+            let mut packets = vec![[0.0; LANES]; parts * packets_for(width)];
+            for (row, theirs) in (first..).zip(rows.chunks_mut(row_len)) {
                 copy(&self.cores.isa, run.buffer(buffer).row(row), RowMut::of(&mut packets));
-                for (part, values) in values.chunks_mut(part_len).enumerate() {
-                    let (whole, rest) = values.as_chunks_mut();
-                    for (values, turn) in whole.iter_mut().zip(packets.chunks(parts)) {
-                        *values = turn[part];
-                    }
-                    rest.copy_from_slice(&packets[packets.len() - parts + part][..rest.len()]);
+                let (their_parts, padding) = theirs.split_at_mut(parts * width);
+                for (theirs, ours) in their_parts.chunks_mut(width).zip(packets.chunks(packets_for(width))) {
+                    theirs.copy_from_slice(&ours.as_flattened()[..width]);
                 }
+                padding.fill(0.0);
             }
         });
-    }
-
-    fn tensor(&self, port: Port) -> Borrowed {
-        self.call.port(port).expect("the operation has checked its call")
     }
 
     fn read<T>(&self, address: u64, len: usize) -> &'a [T] {

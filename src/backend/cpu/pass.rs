@@ -89,6 +89,8 @@ pub(super) struct Execution<'a> {
     pub row_keys: Vec<u32>,
     /// What each row's loss is multiplied by. It is empty if all count alike.
     pub loss_weights: &'a [f32],
+    /// Whether the parts that a scan reads lie one after another in a row, as a caller's do, and do not take turns.
+    pub has_whole_parts: bool,
     /// Each row's segment.
     segment_of: Vec<u32>,
     /// The state that each segment starts from. It is empty if the batch carries no states.
@@ -128,6 +130,7 @@ impl<'a> Execution<'a> {
             dropout,
             row_keys,
             loss_weights: &[],
+            has_whole_parts: false,
             segment_of,
             before,
             after,
@@ -141,7 +144,15 @@ impl<'a> Execution<'a> {
         self.after
     }
 
+    /// Has `buffer` use this matrix, and no memory of the arena.
+    pub fn place(&mut self, buffer: Buffer, matrix: Matrix<'a>) {
+        self.buffers[buffer] = Some(matrix);
+    }
+
     pub fn allocate(&mut self, buffer: Buffer) -> Result<()> {
+        if self.buffers[buffer].is_some() {
+            return Ok(());
+        }
         let shape = self.program.buffers[buffer];
         let packets = shape.parts * packets_for(shape.width);
         self.buffers[buffer] = Some(self.matrix(packets, self.context.cores.format)?);

@@ -27,13 +27,40 @@ fn spread(packets: &Range<usize>, parts: usize) -> Range<usize> {
     packets.start * parts..packets.end * parts
 }
 
+/// Where a task finds each of its packets in a row of pre-activations, counting from its first.
+#[derive(Clone, Copy)]
+struct Spacing {
+    between_packets: usize,
+    between_parts: usize,
+}
+
+impl Spacing {
+    #[inline(always)]
+    fn of(self, packet: usize, part: usize) -> usize {
+        packet * self.between_packets + part * self.between_parts
+    }
+
+    /// What a row has from the first part of some packets of channels to their last.
+    fn covering(self, packets: &Range<usize>, parts: usize) -> Range<usize> {
+        self.of(packets.start, 0)..self.of(packets.end - 1, parts - 1) + 1
+    }
+}
+
 impl<'a> Execution<'a> {
+    fn spacing(&self, width: usize, parts: usize) -> Spacing {
+        match self.has_whole_parts {
+            true => Spacing { between_packets: 1, between_parts: packets_for(width) },
+            false => Spacing { between_packets: parts, between_parts: 1 },
+        }
+    }
+
     /// When learning, this returns each row's units.
     pub fn scan(&self, input: Buffer, weights: WeightsId, gate: Gate, emit: &Emit) -> Result<Option<Matrix<'a>>> {
         let Context { network, cores, layout, .. } = self.context;
         let isa = &cores.isa;
         let width = self.width(input);
         let parts = gate.parts();
+        let spacing = self.spacing(width, parts + 1);
         let state_row = network.weights[weights].taps - 1;
         let kept = self.learn.map(|_| self.matrix(parts * packets_for(width), Format::F32)).transpose()?;
         self.context.timed("scan", &network.weights[weights].name, Pass::Forward, || {
@@ -42,7 +69,7 @@ impl<'a> Execution<'a> {
                 let units = &mut rest[..parts * packets.len()];
                 copy(isa, self.carried(segment, weights, state_row).part(packets.clone()), RowMut::of(memory));
                 for row in self.batch.segments[segment].rows.clone() {
-                    remember(isa, self.read(input, row, spread(&packets, parts + 1)), memory, units);
+                    remember(isa, self.read(input, row, spacing.covering(&packets, parts + 1)), spacing, memory, units);
                     if let Some(kept) = &kept {
                         // SAFETY: tasks have different segments or different channels.
                         unsafe { kept.write(isa, row, parts * packets.start, units) };
@@ -77,20 +104,34 @@ impl<'a> Execution<'a> {
         let isa = &self.context.cores.isa;
         let width = self.width(input);
         let parts = gate.parts();
+        let spacing = self.spacing(width, parts + 1);
         self.context.timed("scan", &self.context.network.weights[weights].name, Pass::Dgrad, || {
             self.for_each_chain(width, |segment, packets, scratch| {
                 let (d_memory, rest) = scratch.split_at_mut(packets.len());
                 let (d_output, rest) = rest.split_at_mut(packets.len());
-                let d_units = &mut rest[..parts * packets.len()];
+                let (d_units, rest) = rest.split_at_mut(parts * packets.len());
+                let d_parts = &mut rest[..(parts + 1) * packets.len()];
+                let own_spacing = self.spacing(packets.len() * LANES, parts + 1);
                 d_memory.fill([0.0; LANES]);
                 for row in self.batch.segments[segment].rows.clone().rev() {
                     let units = units.part(row, spread(&packets, parts));
                     copy(isa, self.buffer(gradient).part(row, packets.clone()), RowMut::of(d_output));
                     gate::backward(isa, gate, units, d_output, RowMut::of(d_units));
-                    let preactivations = self.buffer(input).part(row, spread(&packets, parts + 1));
-                    // SAFETY: tasks have different segments or different channels.
-                    let target = unsafe { self.buffer(result).part_mut(row, spread(&packets, parts + 1)) };
-                    remember_backward(isa, preactivations, units, d_units, d_memory, target);
+                    let preactivations = self.buffer(input).part(row, spacing.covering(&packets, parts + 1));
+                    let mut reverse = |target| {
+                        remember_backward(isa, preactivations, [spacing, own_spacing], units, d_units, d_memory, target)
+                    };
+                    if !self.has_whole_parts {
+                        // SAFETY: tasks have different segments or different channels.
+                        reverse(unsafe { self.buffer(result).part_mut(row, spread(&packets, parts + 1)) });
+                        continue;
+                    }
+                    // Other tasks' channels lie between this one's parts.
+                    reverse(RowMut::of(d_parts));
+                    for (part, values) in d_parts.chunks(packets.len()).enumerate() {
+                        // SAFETY: as above.
+                        unsafe { self.buffer(result).write(isa, row, spacing.of(packets.start, part), values) };
+                    }
                 }
             });
             let values = self.batch.rows() * width;
@@ -126,17 +167,16 @@ fn flushed<V: Vector>(x: V) -> V {
 
 vectorized! {
     /// Moves `memory` on by one row of `preactivations`, and writes that row's `units`.
-    fn remember<V>(preactivations: Row, memory: &mut [Packet], units: &mut [Packet]) {
+    fn remember<V>(preactivations: Row, spacing: Spacing, memory: &mut [Packet], units: &mut [Packet]) {
         let parts = units.len() / memory.len();
         for (index, memory) in memory.iter_mut().enumerate() {
-            let first = (parts + 1) * index;
-            let a: V = preactivations.load(first);
-            let taken = flushed(preactivations.load::<V>(first + 1).sigmoid());
+            let a: V = preactivations.load(spacing.of(index, 0));
+            let taken = flushed(preactivations.load::<V>(spacing.of(index, 1)).sigmoid());
             let m = V::load(memory);
             *memory = flushed(taken.mul_add(a - m, m)).packet();
             units[parts * index] = *memory;
             if parts == 2 {
-                units[2 * index + 1] = preactivations.load::<V>(first + 2).packet();
+                units[2 * index + 1] = preactivations.load::<V>(spacing.of(index, 2)).packet();
             }
         }
     }
@@ -145,24 +185,25 @@ vectorized! {
     /// what this row and they give the `m` before it.
     fn remember_backward<V>(
         preactivations: Row,
+        spacings: [Spacing; 2],
         units: Row,
         d_units: &[Packet],
         d_memory: &mut [Packet],
         target: RowMut,
     ) {
         let parts = d_units.len() / d_memory.len();
+        let [spacing, in_target] = spacings;
         let mut target = target;
         for (index, d_memory) in d_memory.iter_mut().enumerate() {
-            let first = (parts + 1) * index;
-            let a: V = preactivations.load(first);
-            let taken = flushed(preactivations.load::<V>(first + 1).sigmoid());
+            let a: V = preactivations.load(spacing.of(index, 0));
+            let taken = flushed(preactivations.load::<V>(spacing.of(index, 1)).sigmoid());
             let d_m = flushed(V::load(d_memory) + V::load(&d_units[parts * index]));
             let d_a = taken * d_m;
-            target.store(first, d_a);
+            target.store(in_target.of(index, 0), d_a);
             // (1 − σ(f)) · (a − m[t−1]) is a − m[t], so the row before is not needed.
-            target.store(first + 1, d_a * (a - units.load(parts * index)));
+            target.store(in_target.of(index, 1), d_a * (a - units.load(parts * index)));
             if parts == 2 {
-                target.store(first + 2, V::load(&d_units[2 * index + 1]));
+                target.store(in_target.of(index, 2), V::load(&d_units[2 * index + 1]));
             }
             *d_memory = (d_m - d_a).packet();
         }

@@ -1,4 +1,4 @@
-//! Operations on the memory of PyTorch's tensors. `gcnn/torch/_calls.py` has checked every size that arrives here.
+//! Operations on the memory of PyTorch's tensors. `gcnn.torch` has checked every size that arrives here.
 
 use gcnn::operation::{self, Borrowed, Call, Cluster, Element};
 use gcnn::{Gate, Precision};

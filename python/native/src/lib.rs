@@ -1,7 +1,7 @@
 //! The module `gcnn._native`: the library's calls, in Python's types. `python/gcnn` gives them their public form and
 //! their documentation.
 
-#[path = "../../src/cli/mod.rs"]
+#[path = "../../../src/cli/mod.rs"]
 mod cli;
 mod decoding;
 mod errors;
