@@ -111,9 +111,9 @@ class GcnnForCausalLM(PreTrainedModel, GenerationMixin):
         features, ends = self.decoder.advance(ids[:, :longest], starts)
         for length in set(lengths.tolist()) - {longest}:
             rows = (lengths == length).nonzero()[:, 0]
-            own = _select(starts, rows) if starts else None
+            own = _select(starts, rows) if starts else []
             if length > 0:
-                own = self.decoder.advance(ids[rows, :length], own)[1]
+                own = self.decoder.advance(ids[rows, :length], own or None)[1]
             ends = [
                 [whole.index_copy(0, rows, part) for whole, part in zip(*layer, strict=True)]
                 for layer in zip(ends, own, strict=True)

@@ -67,7 +67,7 @@ class GcnnTokenizer(PreTrainedTokenizer):
     def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
         if unknown := [str(token) for token in new_tokens if str(token) not in self.ids]:
             raise ValueError(f"a gcnn model's vocabulary is fixed, so {unknown} cannot be added")
-        return super()._add_tokens(new_tokens, special_tokens)
+        return int(super()._add_tokens(new_tokens, special_tokens))
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
         path = Path(save_directory, f"{filename_prefix}-vocabulary.json" if filename_prefix else "vocabulary.json")
@@ -175,13 +175,14 @@ class Subwords:
             file = json.loads(definition["json"])
             file |= {"truncation": None, "padding": None, "decoder": file.get("decoder") or _implied_decoder(file)}
             file["model"].pop("dropout", None)
-            self.library = tokenizers.Tokenizer.from_str(json.dumps(file))
-            self.ids = self.library.get_vocab()
+            self.library: Any = tokenizers.Tokenizer.from_str(json.dumps(file))
+            self.ids: dict[str, Any] = self.library.get_vocab()
             self.unknown = file["model"].get("unk_id", self.ids.get(file["model"].get("unk_token")))
         else:
             # transformers would ask every model's users for a package that is imported by a statement.
             sentencepiece = importlib.import_module("sentencepiece")
-            self.library = sentencepiece.SentencePieceProcessor(model_proto=base64.b64decode(*definition.values()))
+            (encoded,) = definition.values()
+            self.library = sentencepiece.SentencePieceProcessor(model_proto=base64.b64decode(encoded))
             self.ids = {self.library.id_to_piece(id): id for id in range(len(self.library))}
             self.unknown = self.library.unk_id()
         self.pieces = {id: piece for piece, id in self.ids.items()} | {self.unknown: "<unk>"}
