@@ -102,6 +102,7 @@ def pack(bundle: Bundle, binaries: tuple[Path, Path] | None, shared: Path) -> in
     with tempfile.TemporaryDirectory(dir=bundle.folder.parent) as staging:
         fresh = Bundle(Path(staging) / "new")
         size = fill(fresh, binaries, shared, release)
+        # Binaries that are given may be a rehearsal's, which hold every card's code and stay on this machine.
         if release and size > MAX_BYTES:
             raise Refusal(f"the bundle would take {size / 1e6:.1f} MB, and the limit is {MAX_BYTES / 1e6:g}")
         if bundle.folder.exists():

@@ -216,7 +216,8 @@ class Packing(InFolder):
         self.assertIn("driver 580", self.warnings.getvalue())
         self.assertRaisesRegex(Refusal, "no CUDA kernels", pack.pack, bundle, (cuda, plain), self.folder)
         self.assertRaisesRegex(Refusal, "other than a bundle", pack.pack, Bundle(self.folder), None, self.folder)
-        with mock.patch.object(pack, "MAX_BYTES", size - 1):
-            self.assertRaisesRegex(Refusal, "the limit", pack.pack, bundle, (cuda, cuda), self.folder)
+        built = {"choose_nvcc": lambda: ("nvcc", "12.8"), "build": lambda _: (cuda, cuda)}
+        with mock.patch.multiple(pack, MAX_BYTES=size - 1, **built):
+            self.assertRaisesRegex(Refusal, "the limit", pack.pack, bundle, None, self.folder)
         self.assertEqual(subprocess.call([bundle.gcnn]), 0)
         self.assertTrue((bundle.fixtures / "README.md").is_file())

@@ -90,6 +90,7 @@ fn muons_launches_do_not_grow_with_depth() {
     let launches = |blocks: usize| {
         let config = Config {
             layers: format!("[P(192,3,96)]*{blocks}").parse().unwrap(),
+            embed: 128,
             cutoffs: Vec::new(),
             ..Config::preset("ptb-fast").unwrap()
         };
