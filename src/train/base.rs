@@ -94,8 +94,8 @@ impl Base {
     pub fn data(&self, job: &Job) -> Result<Option<PathBuf>> {
         match (&job.data, &job.like, self) {
             (None, _, Base::Like(run)) => Ok(run.result.data.clone()),
-            // The command that started the run also resumes it.
-            (None, Some(like), _) => Ok(RunInfo::open(like)?.result.data),
+            // The command that started the run also resumes it, even if the run that it was like has gone.
+            (None, Some(_), Base::Resumed(folder, _)) => Ok(RunInfo::open(folder)?.result.data),
             _ => Ok(job.data.clone()),
         }
     }
