@@ -5,6 +5,7 @@ use std::path::Path;
 
 use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
 use plotters::coord::types::RangedCoordf64;
+use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 
 use crate::atomic;
@@ -16,6 +17,10 @@ const PLOT_HEIGHT: u32 = 500;
 const LEGEND_ROW: u32 = 24;
 const LEGEND_MARGIN: u32 = 92;
 const FONT: &str = "sans-serif";
+const CAPTION_ROW: u32 = 20;
+const CAPTION_COLUMNS: usize = 112;
+/// The lengths of a dash and of the gap after it, for each dash but 0.
+const DASHES: [(u32, u32); 3] = [(9, 6), (2, 4), (16, 4)];
 /// Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 114, 178),
@@ -35,8 +40,10 @@ pub struct Chart {
     pub x: Axis,
     /// The vertical axis.
     pub y: Axis,
-    /// The curves, each with a colour of its own.
+    /// The curves.
     pub curves: Vec<Curve>,
+    /// Sentences below the legend, each on its own lines.
+    pub caption: Vec<String>,
 }
 
 /// An axis, whose range follows from the points.
@@ -49,6 +56,7 @@ pub struct Axis {
 }
 
 /// A line through some points.
+#[derive(Default)]
 pub struct Curve {
     /// Its name in the legend.
     pub label: String,
@@ -56,6 +64,12 @@ pub struct Curve {
     pub points: Vec<(f64, f64)>,
     /// Whether each point gets a dot. A single point always does.
     pub dotted: bool,
+    /// A shaded range around it, as x and the two ends in y.
+    pub band: Vec<(f64, [f64; 2])>,
+    /// The number of its colour. By default each curve has its own.
+    pub colour: Option<usize>,
+    /// The number of its dash. With 0 the line is solid and the dots are filled.
+    pub dash: usize,
 }
 
 impl Chart {
@@ -66,6 +80,7 @@ impl Chart {
         }
         for line in &mut self.curves {
             line.points.retain(|&(x, y)| self.x.shows(x) && self.y.shows(y));
+            line.band.retain(|&(x, ends)| self.x.shows(x) && ends.iter().all(|&y| self.y.shows(y)));
         }
         self.curves.retain(|line| !line.points.is_empty());
         let mut svg = String::new();
@@ -74,12 +89,14 @@ impl Chart {
     }
 
     fn draw(&self, svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {
-        let points = || self.curves.iter().flat_map(|line| &line.points);
+        let points = || self.curves.iter().flat_map(|line| line.points.iter().copied().chain(line.outline()));
         let x = Scale::around(self.x, points().map(|point| point.0));
         let y = Scale::around(self.y, points().map(|point| point.1));
         let legend_rows = self.curves.len().div_ceil(self.legend_columns()) as u32;
-        let area =
-            SVGBackend::with_string(svg, (WIDTH, PLOT_HEIGHT + (legend_rows + 1) * LEGEND_ROW)).into_drawing_area();
+        let caption: Vec<String> = self.caption.iter().flat_map(|sentence| wrapped(&printable(sentence))).collect();
+        let legend_height = (legend_rows + 1) * LEGEND_ROW;
+        let height = PLOT_HEIGHT + legend_height + caption.len() as u32 * CAPTION_ROW;
+        let area = SVGBackend::with_string(svg, (WIDTH, height)).into_drawing_area();
         area.fill(&WHITE)?;
         let (plot, legend) = area.split_vertically(PLOT_HEIGHT);
         let mut chart = ChartBuilder::on(&plot)
@@ -100,13 +117,33 @@ impl Chart {
             .max_light_lines(0)
             .draw()?;
         for (index, line) in self.curves.iter().enumerate() {
-            let pen = colour(index).stroke_width(2);
-            let dot = if line.dotted || line.points.len() == 1 { 3 } else { 0 };
-            chart.draw_series(LineSeries::new(line.points.iter().copied(), pen.filled()).point_size(dot))?;
-
+            let colour = colour(line.colour.unwrap_or(index));
+            let pen = colour.stroke_width(2);
+            if !line.band.is_empty() {
+                chart.draw_series([Polygon::new(Vec::from_iter(line.outline()), colour.mix(0.18))])?;
+                chart.draw_series(
+                    line.band.iter().map(|&(x, [low, high])| PathElement::new([(x, low), (x, high)], colour)),
+                )?;
+            }
             let (x, y) = self.legend_place(index);
-            legend.draw(&PathElement::new([(x, y + 6), (x + 20, y + 6)], pen))?;
-            legend.draw(&Text::new(printable(&line.label), (x + 28, y), (FONT, 16)))?;
+            let sample = [(x, y + 6), (x + 24, y + 6)];
+            if let Some(dash) = line.dash.checked_sub(1) {
+                let (length, gap) = DASHES[dash % DASHES.len()];
+                chart.draw_series(DashedLineSeries::new(line.points.iter().copied(), length, gap, pen))?;
+                legend.draw(&DashedPathElement::new(sample, length, gap, pen))?;
+            } else {
+                chart.draw_series(LineSeries::new(line.points.iter().copied(), pen))?;
+                legend.draw(&PathElement::new(sample, pen))?;
+            }
+            if line.dotted || line.points.len() == 1 {
+                let style = if line.dash == 0 { pen.filled() } else { colour.stroke_width(1) };
+                chart.draw_series(line.points.iter().map(|&point| Circle::new(point, 3, style)))?;
+            }
+            legend.draw(&Text::new(printable(&line.label), (x + 30, y), (FONT, 16)))?;
+        }
+        for (row, text) in (0..).zip(caption) {
+            let y = legend_height - LEGEND_ROW / 2 + row * CAPTION_ROW;
+            legend.draw(&Text::new(text, (LEGEND_MARGIN as i32, y as i32), (FONT, 15)))?;
         }
         Ok(area.present()?)
     }
@@ -125,6 +162,26 @@ impl Chart {
         let x = LEGEND_MARGIN as usize + index % columns * (WIDTH - LEGEND_MARGIN) as usize / columns;
         (x as i32, (index / columns) as i32 * LEGEND_ROW as i32)
     }
+}
+
+impl Curve {
+    /// The corners of its band, along the lower ends and back along the upper.
+    fn outline(&self) -> impl Iterator<Item = (f64, f64)> {
+        let along = |end: usize| self.band.iter().map(move |&(x, ends)| (x, ends[end]));
+        along(0).chain(along(1).rev())
+    }
+}
+
+/// Breaks a caption's sentence between words.
+fn wrapped(sentence: &str) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in sentence.split(' ') {
+        match lines.last_mut().filter(|line| line.chars().count() + word.chars().count() < CAPTION_COLUMNS) {
+            Some(line) => *line += &format!(" {word}"),
+            None => lines.push(word.to_owned()),
+        }
+    }
+    lines
 }
 
 /// After the palette come its colours in a dark shade, and then hues that are a golden angle apart.
@@ -214,7 +271,8 @@ mod tests {
             title: label.into(),
             x: Axis { label: "x", logarithmic: false },
             y: Axis { label: "y", logarithmic: true },
-            curves: vec![Curve { label: label.into(), points: points.to_vec(), dotted: true }],
+            curves: vec![Curve { label: label.into(), points: points.to_vec(), dotted: true, ..Curve::default() }],
+            caption: vec![label.into()],
         };
         chart.save(&path).unwrap();
         std::fs::read_to_string(path).unwrap()
@@ -223,16 +281,16 @@ mod tests {
     #[test]
     fn labels_stay_text() {
         let svg = svg("<script>&\u{1}", &[(1.0, 1.0), (2.0, 3.0)]);
-        assert_eq!(svg.matches("&lt;script&gt;&amp;\u{fffd}").count(), 2);
+        assert_eq!(svg.matches("&lt;script&gt;&amp;\u{fffd}").count(), 3);
         assert!(!svg.contains("<script"));
     }
 
     #[test]
     fn many_lines_have_their_own_colours_and_their_own_places_in_the_legend() {
-        let line =
-            |index| Curve { label: format!("lstm-2048 in PyTorch, batch {index}"), points: vec![], dotted: false };
+        let line = |index| Curve { label: format!("lstm-2048 in PyTorch, batch {index}"), ..Curve::default() };
         let axis = Axis { label: "", logarithmic: false };
-        let chart = Chart { title: String::new(), x: axis, y: axis, curves: (0..32).map(line).collect() };
+        let chart =
+            Chart { title: String::new(), x: axis, y: axis, curves: (0..32).map(line).collect(), caption: vec![] };
         let colours: HashSet<_> = (0..32).map(|index| colour(index).rgb()).collect();
         let places: HashSet<_> = (0..32).map(|index| chart.legend_place(index)).collect();
         assert_eq!((colours.len(), places.len()), (32, 32));

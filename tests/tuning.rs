@@ -175,6 +175,17 @@ fn a_wrong_table_is_refused(scratch: &Scratch, table: &Value) {
     assert!(!scratch.path("refused").exists());
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn kernels_are_judged_against_the_cards_own_peak() {
+    let scratch = Scratch::new();
+    for kernel in ["lstm --rows 2 --steps 2 --width 16", "muon --width 16"] {
+        let record = run(&scratch, &format!("bench kernel {kernel} --repeats 1 --warmup 0 --json")).record();
+        assert_eq!((&record["device"], &record["ok"]), (&"cuda:0".into(), &true.into()));
+        assert!(record["share_of_peak"].as_f64().unwrap().is_normal(), "{record}");
+    }
+}
+
 /// The toolkit's stub is a `libcuda.so` with no driver behind it, for which any other library can stand.
 #[test]
 #[cfg(target_os = "linux")]

@@ -1,6 +1,5 @@
 """Makes the bundle: stripped binaries, fixtures and whatever optional data there is."""
 
-import hashlib
 import json
 import os
 import re
@@ -10,9 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .bundle import REPOSITORY, Bundle, Refusal
-from .machine import output_of
-
+REPOSITORY = Path(__file__).resolve().parents[2]
 MAX_BYTES = 64_000_000
 OPTIONAL = ["fairseq/adaptive", "fairseq/full-legacy", "data/ptb"]
 FATBIN_MAGIC = (0xBA55ED50).to_bytes(4, "little")
@@ -24,10 +21,13 @@ def choose_nvcc() -> tuple[str, str]:
     installed = ["nvcc", *(f"{home}/bin/nvcc" for home in homes if home)]
     usable = []
     for path in [os.environ["NVCC"]] if os.environ.get("NVCC") else installed:
-        if release := re.search(r"release (1[23]\.\d+)", output_of(path, "--version")):
+        banner = (
+            subprocess.run([path, "--version"], capture_output=True, text=True).stdout if shutil.which(path) else ""
+        )
+        if release := re.search(r"release (1[23]\.\d+)", banner):
             usable.append((path, release[1]))
     if not usable:
-        raise Refusal("found no nvcc of CUDA 12 or 13: set NVCC to one")
+        sys.exit("error: found no nvcc of CUDA 12 or 13: set NVCC to one")
     return min(usable, key=lambda nvcc: not nvcc[1].startswith("12."))
 
 
@@ -58,38 +58,31 @@ def copy_files(source: Path, target: Path) -> None:
         shutil.copyfile(file, copy)
 
 
-def fill(bundle: Bundle, binaries: tuple[Path, Path], shared: Path, nvcc_release: str | None) -> int:
+def fill(bundle: Path, binaries: tuple[Path, Path], shared: Path) -> int:
     """Returns the bundle's size in bytes."""
-    bundle.folder.mkdir()
+    bundle.mkdir()
     code = b""
-    for source, target in zip(binaries, [bundle.gcnn, bundle.tests], strict=True):
+    for source, target in zip(binaries, [bundle / "gcnn", bundle / "gpu-tests"], strict=True):
         if FATBIN_MAGIC not in source.read_bytes():
-            raise Refusal(f"{source} holds no CUDA kernels: build it with NVCC set")
+            sys.exit(f"error: {source} holds no CUDA kernels: build it with NVCC set")
         subprocess.run(["strip", "-o", target, source], check=True)
         code += target.read_bytes()
-    copy_files(REPOSITORY / "tests/fixtures", bundle.fixtures)
+    copy_files(REPOSITORY / "tests/fixtures", bundle / "fixtures")
     for name in OPTIONAL:
         if not (shared / name).is_dir():
             warn(f"{shared / name} is absent, so what needs it will be left out")
-        copy_files(shared / name, bundle.shared / name)
+        copy_files(shared / name, bundle / "shared" / name)
     glibc = max(map(int, re.findall(rb"GLIBC_2\.(\d+)", code)), default=0)
     warn(
         f"the GPU machine needs glibc 2.{glibc} or later; if `ldd --version` shows less there, pack on an older system"
     )
-    manifest = {
-        "version": 1,
-        "build": hashlib.sha256(code).hexdigest()[:8],
-        "commit": output_of("git", "-C", str(REPOSITORY), "describe", "--always", "--dirty") if nvcc_release else None,
-        "nvcc": nvcc_release,
-    }
-    bundle.manifest.write_text(json.dumps(manifest) + "\n")
-    return sum(file.stat().st_size for file in bundle.folder.rglob("*") if file.is_file())
+    return sum(file.stat().st_size for file in bundle.rglob("*") if file.is_file())
 
 
-def pack(bundle: Bundle, binaries: tuple[Path, Path] | None, shared: Path) -> int:
+def pack(bundle: Path, binaries: tuple[Path, Path] | None, shared: Path) -> int:
     """Builds unless `binaries` are given, and returns the size. An earlier bundle stays until the new one is whole."""
-    if bundle.folder.exists() and any(bundle.folder.iterdir()) and not bundle.manifest.is_file():
-        raise Refusal(f"{bundle.folder} holds something other than a bundle, which would be lost")
+    if bundle.exists() and any(bundle.iterdir()) and not (bundle / "gpu-tests").is_file():
+        sys.exit(f"error: {bundle} holds something other than a bundle, which would be lost")
     release = None
     if binaries is None:
         nvcc, release = choose_nvcc()
@@ -98,16 +91,16 @@ def pack(bundle: Bundle, binaries: tuple[Path, Path] | None, shared: Path) -> in
         binaries = build(nvcc)
     else:
         warn("if nvcc 13 built these binaries, the GPU machine needs driver 580 or later; prefer CUDA 12's")
-    bundle.folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=bundle.folder.parent) as staging:
-        fresh = Bundle(Path(staging) / "new")
-        size = fill(fresh, binaries, shared, release)
+    bundle.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=bundle.parent) as staging:
+        fresh = Path(staging) / "new"
+        size = fill(fresh, binaries, shared)
         # Binaries that are given may be a rehearsal's, which hold every card's code and stay on this machine.
         if release and size > MAX_BYTES:
-            raise Refusal(f"the bundle would take {size / 1e6:.1f} MB, and the limit is {MAX_BYTES / 1e6:g}")
-        if bundle.folder.exists():
-            bundle.folder.rename(Path(staging) / "old")
-        fresh.folder.rename(bundle.folder)
+            sys.exit(f"error: the bundle would take {size / 1e6:.1f} MB, and the limit is {MAX_BYTES / 1e6:g}")
+        if bundle.exists():
+            bundle.rename(Path(staging) / "old")
+        fresh.rename(bundle)
     return size
 
 

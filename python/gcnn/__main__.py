@@ -1,5 +1,6 @@
 """The `gcnn` command, which is the same code as the Rust binary."""
 
+import os
 import signal
 import sys
 
@@ -13,6 +14,8 @@ def main() -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if sys.platform != "win32":
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    # `bench --beside` starts its peer with the Python that has this package, and so probably PyTorch.
+    os.environ.setdefault("GCNN_PYTHON", sys.executable)
     return run_command(["gcnn", *sys.argv[1:]])
 
 

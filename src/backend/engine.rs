@@ -262,6 +262,13 @@ impl Engine {
         Ok(Array { shape: weights.file_shape(field), values: weights.to_file_order(field, values) })
     }
 
+    /// Each field of each of the network's weights, as backends hold them.
+    pub(crate) fn values_in_row_order(&mut self) -> Result<Vec<Vec<f32>>> {
+        let weights = self.network.weights.iter().enumerate();
+        let fields = weights.flat_map(|(id, weights)| weights.fields().map(move |field| (id, field)));
+        fields.map(|(id, field)| self.backend.read(Store::Values, id, field)).collect()
+    }
+
     pub(crate) fn write(&mut self, store: Store, name: &str, shape: &[usize], values: &[f32]) -> Result<()> {
         let _limit = self.limit_threads()?;
         let (id, field) = self.find(name)?;

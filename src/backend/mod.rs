@@ -17,14 +17,13 @@ pub(crate) mod tuning;
 use std::any::Any;
 use std::sync::Arc;
 
-pub use cpu::{Peak, peak as cpu_peak};
 pub(crate) use dropout::Dropout;
 pub use engine::{Engine, StepReport};
 pub(crate) use engine::{MAX_BATCH_ROWS, Part};
 pub use optimizer::Optimizer;
 pub use options::{Device, Kernels, Options, Precision};
 pub(crate) use pending::PendingScores;
-use profile::{KernelSamples, KernelTime, Selection};
+use profile::{KernelSamples, KernelTime, Peak, Selection};
 pub(crate) use room::Room;
 use serde::Serialize;
 pub use step::Step;
@@ -245,4 +244,12 @@ pub fn probe(options: &Options) -> Result<Engine> {
     let mut tape = Tape::new(1)?;
     let words = tape.embed("embedding", 1)?;
     Engine::new(tape.softmax("output", words)?, options)
+}
+
+/// Measures the limits of the device that `options` lead to, in their precision. Each is the best within `seconds`.
+pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
+    match choose(options)? {
+        Choice::Gpu(gpu) => gpu.peak(seconds),
+        Choice::Cpu(_) => cpu::peak(options, seconds),
+    }
 }

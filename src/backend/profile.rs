@@ -1,10 +1,12 @@
 //! What a backend tells benchmarks about each kernel that it runs.
 
 use std::fmt;
+use std::time::Instant;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::tuning::{Choice, LaunchKey};
+use crate::error::Result;
 
 /// The part of a step that a launch belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -34,7 +36,7 @@ impl fmt::Display for Pass {
 }
 
 /// Work as the mathematics needs it, on true widths and tokens, and as the kernel does it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     /// The operations of its matrix products.
     pub flops: u64,
@@ -83,6 +85,32 @@ pub struct Variants {
     pub candidates: Vec<Choice>,
 }
 
+/// What a device can do at best.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Peak {
+    /// The rate of multiplications and additions that wait for no memory.
+    pub flops_per_second: f64,
+    /// The rate of moving memory that no cache holds.
+    pub bytes_per_second: f64,
+}
+
+impl Peak {
+    /// The time that some work takes if only its arithmetic or only its memory holds it up.
+    pub fn least_seconds(self, flops: u64, bytes: u64) -> f64 {
+        f64::max(flops as f64 / self.flops_per_second, bytes as f64 / self.bytes_per_second)
+    }
+}
+
+/// The highest rate that `measure` gives within `seconds`. It runs at least once.
+pub(super) fn best_rate(seconds: f64, mut measure: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let start = Instant::now();
+    let mut best = measure()?;
+    while start.elapsed().as_secs_f64() < seconds {
+        best = best.max(measure()?);
+    }
+    Ok(best)
+}
+
 /// Several times of one launch.
 #[derive(Clone, Debug)]
 pub(crate) struct KernelSamples {
@@ -111,6 +139,6 @@ impl std::ops::AddAssign for Work {
 }
 
 /// Whether a plan with these launches runs any bottleneck block as one kernel.
-pub fn fuses_blocks(launches: &[KernelTime]) -> bool {
+pub(crate) fn fuses_blocks(launches: &[KernelTime]) -> bool {
     launches.iter().any(|launch| launch.kernel.starts_with("bottleneck"))
 }

@@ -1,4 +1,4 @@
-//! Checks what a device computes against what the CPU backend does, for `gcnn doctor` and `gcnn bench kernel`.
+//! Checks what a device computes against what the CPU backend does, for `gcnn doctor` and the benchmarks.
 
 use crate::backend::{Device, DeviceInfo, Engine, Kernels, Optimizer, Options, Part, Precision, Step, Store};
 use crate::data::Batch;
@@ -25,11 +25,16 @@ pub fn reference_options(device: &DeviceInfo, threads: Option<usize>) -> Options
 
 /// The largest [`Outcome::error`] that rounding explains.
 pub fn tolerance(device: &DeviceInfo) -> f64 {
-    match Precision::named(device.precision) {
-        Precision::F32 => 1e-3,
-        Precision::Int16 => 0.02,
-        Precision::Auto | Precision::Bf16 => 0.1,
-        Precision::Int8 => 0.3,
+    tolerance_of(device.precision)
+}
+
+/// The same for a number format by its name. A peer may also have f16.
+pub(super) fn tolerance_of(precision: &str) -> f64 {
+    match precision {
+        "f32" => 1e-3,
+        "int16" => 0.02,
+        "int8" => 0.3,
+        _ => 0.1,
     }
 }
 
@@ -37,6 +42,13 @@ pub fn tolerance(device: &DeviceInfo) -> f64 {
 /// drawn from ±`bound` and passed through `round(value, bound)`.
 pub(crate) fn lively_engine(network: Network, options: &Options, round: fn(f32, f32) -> f32) -> Result<Engine> {
     let mut engine = Engine::blank(network, options)?;
+    liven(&mut engine, round, &|_, _| 1.0)?;
+    Ok(engine)
+}
+
+/// `scale` gives a factor for a field of the weights with some index.
+fn liven(engine: &mut Engine, round: fn(f32, f32) -> f32, scale: &dyn Fn(usize, Field) -> f32) -> Result<()> {
+    let _limit = engine.limit_threads()?;
     for (id, weights) in engine.network().weights.clone().into_iter().enumerate() {
         for field in weights.fields() {
             let (middle, bound) = match field {
@@ -48,33 +60,39 @@ pub(crate) fn lively_engine(network: Network, options: &Options, round: fn(f32, 
             let inputs = weights.len(field) / weights.outputs();
             let drawn = Weights::matrix("", weights.outputs(), inputs, Init::Uniform { bound });
             let mut values = drawn.initial_matrix(derive(id as u64, field as u64), 0.0);
-            values.iter_mut().for_each(|value| *value = middle + round(*value, bound as f32));
+            let factor = scale(id, field);
+            values.iter_mut().for_each(|value| *value = factor * (middle + round(*value, bound as f32)));
             engine.write(Store::Values, &weights.tensor_name(field), &weights.file_shape(field), &values)?;
         }
     }
-    Ok(engine)
+    Ok(())
 }
 
-/// A [`lively_engine`] for a network of any depth. A unit that does not saturate would make the activations grow from
-/// layer to layer, so its weights are smaller.
-pub(crate) fn tame_engine(network: Network, options: &Options) -> Result<Engine> {
+/// Makes a [`lively_engine`] of a network of any depth. A unit that does not saturate, or a block that is added without
+/// scaling, would make the activations grow from layer to layer, so its weights are smaller.
+pub(crate) fn tame(engine: &mut Engine) -> Result<()> {
     const SCALE: f32 = 0.3;
-    let mut engine = lively_engine(network.clone(), options, unrounded)?;
-    for op in &network.ops {
-        let Op::Conv { weights, gate, .. } = *op else { continue };
-        let weights = &network.weights[weights];
+    let network = engine.shared_network();
+    let grows = |op: &Op, id: usize| {
+        let Op::Conv { weights, gate, .. } = *op else { return false };
         let saturates = match gate {
             Gate::Glu | Gate::Gtu | Gate::Tanh => true,
             Gate::Bilinear | Gate::Relu | Gate::Linear => false,
         };
-        if saturates || !weights.is_transposed {
-            continue;
-        }
-        let name = weights.tensor_name(if weights.normalized { Field::Gain } else { Field::Matrix });
-        let mut array = engine.parameter(&name)?;
-        array.values.iter_mut().for_each(|value| *value *= SCALE);
-        engine.set_parameter(&name, &array)?;
-    }
+        let own = &network.weights[weights];
+        let ends_a_block = own.init == Init::Uniform { bound: 0.0 };
+        weights == id && (ends_a_block || (own.is_transposed && !own.feeds_scan && !saturates))
+    };
+    liven(engine, unrounded, &|id, field| {
+        let sets_size = field == if network.weights[id].normalized { Field::Gain } else { Field::Matrix };
+        if sets_size && network.ops.iter().any(|op| grows(op, id)) { SCALE } else { 1.0 }
+    })
+}
+
+/// A new engine that [`tame`] has filled.
+pub(crate) fn tame_engine(network: Network, options: &Options) -> Result<Engine> {
+    let mut engine = Engine::blank(network, options)?;
+    tame(&mut engine)?;
     Ok(engine)
 }
 

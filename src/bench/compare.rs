@@ -1,12 +1,13 @@
-//! Sets two builds' benchmark records side by side.
+//! Sets two lists of records side by side: two builds', or a peer's and ours.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Timing;
+use super::kernel::SIZE_NAMES;
+use super::{Lead, Verdict, median};
 
-/// The keys that say what a record measured. All others are results, or describe the build and the machine.
-const CASE_KEYS: [&str; 20] = [
+/// With a kernel's sizes, these keys say what a record measured. A model is known by its shape, whatever its name.
+const CASE_KEYS: [&str; 13] = [
     "bench",
     "optimizer",
     "case",
@@ -18,66 +19,51 @@ const CASE_KEYS: [&str; 20] = [
     "pass",
     "variant",
     "fused",
-    "rows",
-    "inputs",
-    "width",
-    "inner",
-    "taps",
     "gate",
-    "words",
     "cluster",
-    "parameters",
 ];
+/// These tell cases apart only if one list has several values. Otherwise they are what is being compared.
+const CONTENDER_KEYS: [&str; 2] = ["implementation", "precision"];
 
-/// One build's times for one case.
+/// One list's times for one case.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Side {
     /// The median of its records' times.
     pub seconds: f64,
-    /// As a share of `seconds`: the range of its records' times or their own typical spread, whichever is larger.
-    /// One time alone has none.
-    pub spread: Option<f64>,
+    /// The range that holds all of their intervals. One time alone has none.
+    pub interval: Option<[f64; 2]>,
     /// The number of its records.
     pub records: usize,
 }
 
-/// How the new build compares with the old.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    /// It is faster by more than the spread.
-    Faster,
-    /// It is slower by more than the spread.
-    Slower,
-    /// The difference is within the spread.
-    Same,
-    /// A side is missing, or has no spread.
-    Unknown,
-}
-
-/// Both builds on one case.
+/// Both lists on one case.
 #[derive(Debug, Serialize)]
 pub struct Difference {
     /// The keys that say what was measured.
     pub case: Map<String, Value>,
-    /// The old build's times, if it has any.
+    /// The first list's times, if it has any.
     pub old: Option<Side>,
-    /// The new build's times, if it has any.
+    /// The second's.
     pub new: Option<Side>,
     /// The new time over the old.
     pub ratio: Option<f64>,
-    /// Whether the difference counts.
+    /// The ratios that both sides' intervals allow.
+    pub interval: Option<[f64; 2]>,
+    /// How the new compares with the old.
     pub verdict: Verdict,
 }
 
 /// `None` for a record that holds no time, or whose kernel gave a wrong result.
 pub fn seconds(record: &Value) -> Option<f64> {
-    let seconds = record["seconds"].as_f64().or(record["median_seconds"].as_f64());
-    seconds.filter(|&seconds| seconds > 0.0 && record["bench"].is_string() && record["ok"] != false)
+    record["seconds"].as_f64().filter(|&seconds| seconds > 0.0 && record["bench"].is_string() && record["ok"] != false)
 }
 
-/// One entry for each case that either build has timed, in the order in which they first appear.
+/// One entry for each case that either list has timed, in the order in which they first appear.
 pub fn compare(old: &[Value], new: &[Value]) -> Vec<Difference> {
+    let varies = |key: &&str| [old, new].iter().any(|list| list.iter().any(|record| record[key] != list[0][key]));
+    let keys: Vec<&str> =
+        CASE_KEYS.into_iter().chain(SIZE_NAMES).chain(CONTENDER_KEYS.into_iter().filter(varies)).collect();
+    let is_same_case = |a: &Value, b: &Value| keys.iter().all(|key| a[key] == b[key]);
     let mut firsts: Vec<&Value> = Vec::new();
     for record in new.iter().chain(old).filter(|record| seconds(record).is_some()) {
         if !firsts.iter().any(|first| is_same_case(first, record)) {
@@ -87,46 +73,28 @@ pub fn compare(old: &[Value], new: &[Value]) -> Vec<Difference> {
     let difference = |first: &Value| {
         let [old, new] = [old, new].map(|records| Side::of(records.iter().filter(|other| is_same_case(first, other))));
         let both = old.as_ref().zip(new.as_ref());
-        let described = ["model"].into_iter().chain(CASE_KEYS).filter(|&key| !first[key].is_null());
-        Difference {
-            case: described.map(|key| (key.to_owned(), first[key].clone())).collect(),
-            ratio: both.map(|(old, new)| new.seconds / old.seconds),
-            verdict: both.and_then(|(old, new)| judge(old, new)).unwrap_or(Verdict::Unknown),
-            old,
-            new,
-        }
+        let intervals = both.and_then(|(old, new)| old.interval.zip(new.interval));
+        let interval = intervals.map(|([old_low, old_high], [low, high])| [low / old_high, high / old_low]);
+        let ratio = both.map(|(old, new)| new.seconds / old.seconds);
+        // The new side's lead is the inverse of that ratio.
+        let lead = Lead::new(ratio.map_or(1.0, f64::recip), interval.map(|[low, high]| [high.recip(), low.recip()]));
+        let described = ["model"].iter().chain(&keys).filter(|key| !first[key].is_null());
+        let case = described.map(|&key| (key.to_owned(), first[key].clone())).collect();
+        Difference { case, ratio, interval, verdict: lead.verdict, old, new }
     };
     firsts.into_iter().map(difference).collect()
 }
 
-/// A latency's record is known by its model's name, since not every build adds the shape.
-fn is_same_case(a: &Value, b: &Value) -> bool {
-    let is_latency = a["bench"] == "latency";
-    let key_for = |key| if is_latency && key == "shape" { "model" } else { key };
-    CASE_KEYS.into_iter().map(key_for).all(|key| a[key] == b[key])
-}
-
-fn judge(old: &Side, new: &Side) -> Option<Verdict> {
-    let noise = f64::max(old.spread? * old.seconds, new.spread? * new.seconds);
-    Some(match new.seconds - old.seconds {
-        change if change > noise => Verdict::Slower,
-        change if change < -noise => Verdict::Faster,
-        _ => Verdict::Same,
-    })
-}
-
 impl Side {
     fn of<'a>(records: impl Iterator<Item = &'a Value>) -> Option<Side> {
-        let timed = records.filter_map(|record| Some((seconds(record)?, record["spread"].as_f64())));
-        let (times, spreads): (Vec<f64>, Vec<Option<f64>>) = timed.unzip();
-        let slowest = times.iter().copied().reduce(f64::max)?;
-        let fastest = times.iter().copied().reduce(f64::min)?;
-        let Timing { median, runs, .. } = Timing::of(times);
-
-        let between = (runs > 1).then(|| (slowest - fastest) / median);
-        let spreads: Vec<f64> = spreads.into_iter().flatten().collect();
-        let within = (!spreads.is_empty()).then(|| Timing::of(spreads).median);
-        Some(Side { seconds: median, spread: between.into_iter().chain(within).reduce(f64::max), records: runs })
+        let (mut times, mut bounds) = (Vec::new(), Vec::new());
+        for (time, record) in records.filter_map(|record| Some((seconds(record)?, record))) {
+            times.push(time);
+            bounds.push(time);
+            bounds.extend(<[f64; 2]>::deserialize(&record["interval"]).into_iter().flatten());
+        }
+        let ends = [bounds.iter().copied().reduce(f64::min)?, bounds.iter().copied().reduce(f64::max)?];
+        Some(Side { seconds: median(&times), interval: (bounds.len() > 1).then_some(ends), records: times.len() })
     }
 }
 
@@ -136,19 +104,23 @@ mod tests {
 
     use super::*;
 
-    fn records(rows: usize, times: &[f64], spread: Option<f64>) -> Vec<Value> {
-        times.iter().map(|time| json!({"bench": "kernel", "rows": rows, "seconds": time, "spread": spread})).collect()
+    fn records(rows: usize, times: &[f64], margin: Option<f64>) -> Vec<Value> {
+        let record = |time: &f64| {
+            let interval = margin.map(|margin| [time - margin, time + margin]);
+            json!({"bench": "kernel", "rows": rows, "seconds": time, "interval": interval})
+        };
+        times.iter().map(record).collect()
     }
 
-    fn verdict(old: &[f64], new: &[f64], spread: Option<f64>) -> Verdict {
-        compare(&records(8, old, spread), &records(8, new, spread))[0].verdict
+    fn verdict(old: &[f64], new: &[f64], margin: Option<f64>) -> Verdict {
+        compare(&records(8, old, margin), &records(8, new, margin))[0].verdict
     }
 
     #[test]
-    fn only_a_difference_beyond_the_spread_is_marked() {
-        assert_eq!(verdict(&[1.0], &[1.2], Some(0.1)), Verdict::Slower);
-        assert_eq!(verdict(&[1.0], &[0.85], Some(0.1)), Verdict::Faster);
-        assert_eq!(verdict(&[1.0], &[1.1], Some(0.1)), Verdict::Same);
+    fn only_a_difference_beyond_the_intervals_is_marked() {
+        assert_eq!(verdict(&[1.0], &[1.2], Some(0.05)), Verdict::Slower);
+        assert_eq!(verdict(&[1.0], &[0.85], Some(0.05)), Verdict::Faster);
+        assert_eq!(verdict(&[1.0], &[1.09], Some(0.05)), Verdict::Same);
         assert_eq!(verdict(&[1.0], &[2.0], None), Verdict::Unknown);
         // Runs that are each steady may still differ from one another.
         assert_eq!(verdict(&[0.9, 1.0, 1.2], &[1.2, 1.2, 1.2], Some(0.01)), Verdict::Same);
@@ -163,5 +135,18 @@ mod tests {
         let ratios: Vec<_> =
             compare(&old, &new).iter().map(|found| (found.case["rows"].clone(), found.ratio)).collect();
         assert_eq!(ratios, [(json!(16), Some(1.5)), (json!(8), None)]);
+    }
+
+    #[test]
+    fn a_peer_stands_beside_us_only_with_the_same_shape() {
+        let record = |implementation: &str, embed: usize, seconds: f64| {
+            json!({"bench": "latency", "model": "lstm-small", "shape": {"embed": embed},
+                "implementation": implementation, "seconds": seconds})
+        };
+        let ratios = |old: &[Value], new: &[Value]| Vec::from_iter(compare(old, new).iter().map(|found| found.ratio));
+        assert_eq!(ratios(&[record("gcnn", 128, 1.0)], &[record("pytorch", 128, 3.0)]), [Some(3.0)]);
+        assert_eq!(ratios(&[record("gcnn", 128, 1.0)], &[record("pytorch", 64, 3.0)]), [None, None]);
+        let both = |seconds| [record("gcnn", 128, seconds), record("pytorch", 128, 3.0)];
+        assert_eq!(ratios(&both(1.0), &both(0.5)), [Some(0.5), Some(1.0)]);
     }
 }

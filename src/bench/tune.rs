@@ -4,10 +4,12 @@
 //! and then each launch is timed alone. That misses what launches do for each other, so last of all whole plans are
 //! timed too, with and without the variants that won.
 
+use std::time::Instant;
+
 use serde::Serialize;
 
 use super::agreement::{Outcome, reference_options, tame_engine, tolerance};
-use super::{Budget, Size, Timing, Tokens};
+use super::{Budget, Size, Tokens, median};
 use crate::backend::profile::{KernelTime, fuses_blocks};
 use crate::backend::tuning::{Card, Choice, LaunchEntry, LaunchKey, PlanEntry, Task, Tuning};
 use crate::backend::{Engine, Options, Step, probe};
@@ -21,7 +23,8 @@ const DROPOUT: f32 = 0.2;
 /// A launch is repeated as often as the whole batch runs in this time, within limits.
 const REPEAT_SECONDS: f64 = 0.2;
 const MOST_REPEATS: usize = 50;
-const PLAN_BUDGET: Budget = Budget { warmup: Some(1), repeats: None, seconds: 0.5 };
+const PLAN_SECONDS: f64 = 0.5;
+const MOST_PLAN_REPEATS: usize = 1000;
 /// The formula's choice stays unless another takes less than this share of its time, since less may be noise.
 const CLEAR_WIN: f64 = 0.99;
 
@@ -176,7 +179,8 @@ impl Tuner {
             if !seen.contains(&launches) {
                 seen.push(launches);
                 let error = self.check(&work, || format!("the plan {}", serde_json::json!(plan)))?;
-                let seconds = self.time_batch(&work, PLAN_BUDGET)?;
+                let repeats = ((PLAN_SECONDS / self.time_batch(&work, 1)?) as usize).clamp(1, MOST_PLAN_REPEATS);
+                let seconds = self.time_batch(&work, repeats)?;
                 findings.plans.trials.push(Trial { how: plan, seconds, error });
             }
         }
@@ -210,7 +214,7 @@ impl Tuner {
         self.check(work, || "the formula's plan".into())?;
         let mut contests = contests_of(self.launches(work)?);
         contests.retain(|contest| done.iter().all(|other| other.key != contest.key));
-        let batch_seconds = self.time_batch(work, Budget { warmup: Some(0), repeats: Some(1), seconds: 0.0 })?;
+        let batch_seconds = self.time_batch(work, 1)?;
         let repeats = ((REPEAT_SECONDS / batch_seconds) as usize).clamp(1, MOST_REPEATS);
 
         let rounds = contests.iter().map(|contest| contest.candidates.len()).max().unwrap_or(0);
@@ -229,7 +233,7 @@ impl Tuner {
             for (contest, samples) in entrants.iter_mut().zip(timed) {
                 let how = samples.launch.variants.expect("an entrant has variants").chosen;
                 assert_eq!(how, contest.candidates[round], "the plan follows the table");
-                contest.contest.trials.push(Trial { how, seconds: Timing::of(samples.seconds).median, error });
+                contest.contest.trials.push(Trial { how, seconds: median(&samples.seconds), error });
             }
         }
         Ok(contests)
@@ -262,12 +266,17 @@ impl Tuner {
         )))
     }
 
-    fn time_batch(&mut self, work: &Work, budget: Budget) -> Result<f64> {
-        let run = |_: &()| match step(work.task) {
-            Some(step) => self.engine.step(&work.batch, &step).map(drop),
-            None => self.engine.score(&work.batch).map(drop),
+    fn time_batch(&mut self, work: &Work, repeats: usize) -> Result<f64> {
+        let run = |_| {
+            let start = Instant::now();
+            match step(work.task) {
+                Some(step) => drop(self.engine.step(&work.batch, &step)?),
+                None => drop(self.engine.score(&work.batch)?),
+            }
+            Ok(start.elapsed().as_secs_f64())
         };
-        Ok(budget.time(|| (), run)?.median)
+        let budget = Budget { warmup: Some(0), repeats: Some(repeats), seconds: 0.0 };
+        Ok(budget.take_turns(1, run)?[0].timing().seconds)
     }
 
     fn launches(&mut self, work: &Work) -> Result<Vec<KernelTime>> {

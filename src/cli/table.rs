@@ -61,12 +61,21 @@ pub(super) fn abbreviated(value: f64) -> String {
 }
 
 pub(super) fn duration(seconds: f64) -> String {
-    let (scale, unit) = match seconds {
+    let (scale, unit) = unit_for(seconds);
+    format!("{} {unit}", rounded(seconds * scale))
+}
+
+/// A range of times, in one unit.
+pub(super) fn durations([low, high]: [f64; 2]) -> String {
+    format!("{}–{}", rounded(low * unit_for(high).0), duration(high))
+}
+
+fn unit_for(seconds: f64) -> (f64, &'static str) {
+    match seconds {
         1.0.. => (1.0, "s"),
         1e-3.. => (1e3, "ms"),
         _ => (1e6, "µs"),
-    };
-    format!("{} {unit}", rounded(seconds * scale))
+    }
 }
 
 pub(super) fn ratio(value: f64) -> String {

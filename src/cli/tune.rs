@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use gcnn::Result;
+use gcnn::bench::contest::{merged, setting};
 use gcnn::bench::tune::{Findings, LaunchContest, Tuner, WholePlan};
 use gcnn::bench::{Size, Task, Tuning};
 use serde_json::json;
 
-use crate::cli::bench::{positive, setting, with_setting};
+use crate::cli::bench::{describe_setting, positive};
 use crate::cli::device::announce;
 use crate::cli::output::{Output, grouped};
 use crate::cli::progress::Progress;
@@ -25,6 +26,9 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
+    /// A preset, or a model's folder [default: small]
+    #[arg(value_name = "PRESET|MODEL", conflicts_with = "preset")]
+    model: Option<PathBuf>,
     /// Where to write the table
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
@@ -47,7 +51,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     let sizes = args.batch.iter().flat_map(|&batch| args.length.iter().map(move |&length| Size { batch, length }));
     let sizes: Vec<Size> = sizes.collect();
     sizes.iter().try_for_each(|size| size.check())?;
-    let subject = args.subject.resolve()?;
+    let subject = args.subject.resolve(args.model.as_deref())?;
     Tuning::check_destination(&args.out)?;
     let mut tuner = Tuner::new(subject.network()?, &args.device.clone())?;
     let info = tuner.engine.device().clone();
@@ -75,10 +79,10 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
         "bench": "tune", "model": subject.name, "shape": subject.config, "vocab_size": subject.vocab_size,
         "out": args.out.to_string_lossy(), "hash": table.hash(), "findings": all_findings,
     });
-    let mut sections = vec![setting(&info)];
+    let mut sections = vec![describe_setting(&setting(&info))];
     sections.extend(all_findings.iter().map(describe));
     sections.push(format!("wrote {}, whose hash is {}", args.out.display(), table.hash()));
-    output.result(&with_setting(record, &info), sections.join("\n\n"))
+    output.result(&merged(record, setting(&info)), sections.join("\n\n"))
 }
 
 fn title(task: Task, Size { batch, length }: Size) -> String {

@@ -29,5 +29,4 @@ pub(crate) use shard::SourceText;
 pub use shard::Split;
 pub use text_options::{TextOptions, TokenizerChoice};
 
-pub(crate) use crate::text::LineReader;
 pub use crate::text::{TextFormat, Tokenizer, Unit, Vocabulary, read_texts};

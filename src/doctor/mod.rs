@@ -6,7 +6,7 @@ mod probes;
 use probes::Probe;
 use serde::Serialize;
 
-use crate::backend::cuda::{self, ARCHITECTURES, Guest};
+use crate::backend::cuda::{self, ARCHITECTURES, Gpu, Guest};
 use crate::backend::{self, Device, DeviceInfo, Engine, Kernels, Options};
 use crate::bench::agreement::{reference_options, tolerance};
 use crate::error::{Error, Result};
@@ -106,7 +106,9 @@ pub fn examine(options: &Options, mut report: impl FnMut(Check) -> Result<()>) -
         }
     }
     match options.device {
-        Device::Cuda(index) => report(check_operations(index, options)?),
+        Device::Cuda(index) => {
+            [check_operations, check_peak].iter().try_for_each(|check| report(check(index, options)?))
+        }
         Device::Auto | Device::Cpu => Ok(()),
     }
 }
@@ -116,6 +118,20 @@ fn check_operations(index: usize, options: &Options) -> Result<Check> {
     let mut guest = Guest::open(index, options)?;
     let worst = operations::cases()?.iter().try_fold(0.0, |worst, case| Ok(case.error(&mut guest)?.max(worst)));
     Ok(Check::new("operations on borrowed memory", worst, tolerance(&info), guest.launched_kernels(), options, &info))
+}
+
+fn check_peak(index: usize, options: &Options) -> Result<Check> {
+    let info = backend::probe(options)?.device().clone();
+    let outcome = Gpu::open(index, options)?.check_peak();
+    let launched = outcome.as_ref().map(|(_, kernels)| kernels.clone()).unwrap_or_default();
+    Ok(Check::new(
+        "peak of the tensor cores",
+        outcome.map(|(error, _)| error),
+        tolerance(&info),
+        launched,
+        options,
+        &info,
+    ))
 }
 
 /// `None` if the device has no such kernel.

@@ -124,7 +124,12 @@ impl Comparison {
         let mut curves = Vec::new();
         for row in &self.rows {
             let of_seeds: Vec<Vec<(f64, f64)>> = row.members.iter().map(curve_of).collect::<Result<_>>()?;
-            curves.push(Curve { label: row.label(), points: mean_curve(&of_seeds), dotted: validates });
+            curves.push(Curve {
+                label: row.label(),
+                points: mean_curve(&of_seeds),
+                dotted: validates,
+                ..Curve::default()
+            });
         }
         let measure = if in_bits { "bits per byte" } else { "loss (nats per token)" };
         let chart = Chart {
@@ -132,6 +137,7 @@ impl Comparison {
             x: Axis { label: if against == Against::Time { "seconds" } else { "step" }, logarithmic: false },
             y: Axis { label: measure, logarithmic: false },
             curves,
+            caption: Vec::new(),
         };
         chart.save(path.as_ref())
     }

@@ -70,9 +70,10 @@ impl Curves {
             title: format!("Run {title}"),
             x: Axis { label: "step", logarithmic: false },
             y: Axis { label: "loss (nats per token)", logarithmic: false },
+            caption: Vec::new(),
             curves: vec![
-                Curve { label: "training, smoothed".into(), points: self.smoothed_training(), dotted: false },
-                Curve { label: "validation".into(), points: self.validation.clone(), dotted: true },
+                Curve { label: "training, smoothed".into(), points: self.smoothed_training(), ..Curve::default() },
+                Curve { label: "validation".into(), points: self.validation.clone(), dotted: true, ..Curve::default() },
             ],
         };
         chart.save(path)

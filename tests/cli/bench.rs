@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use crate::runs::{QUICK, scratch};
-use crate::scratch::Scratch;
+use crate::scratch::{Outcome, Scratch};
 
 const ONCE: &str = "--repeats 1 --warmup 0 --threads 1";
 const SHAPE: &str = "--embed 8 --layers [(16,3)] --vocab-size 50 --batch 3 --length 7";
@@ -23,6 +23,7 @@ fn rates_follow_from_the_time_and_the_profile_needs_the_same_work() {
         );
         assert!((number(&record["tokens_per_second"]) * seconds - 21.0).abs() < 1e-6);
         assert!((number(&record["tflops"]) * 1e12 * seconds - flops).abs() < 1e-3);
+        assert!(number(&record["share_of_peak"]) > 0.0);
         assert!(number(&record["peak_bytes"]) > 4.0 * number(&record["parameters"]));
         assert_eq!(record["version"], env!("CARGO_PKG_VERSION"));
         let total =
@@ -59,7 +60,6 @@ fn the_peak_is_two_finite_rates_of_the_cpu() {
     let record = Scratch::new().run("bench peak --seconds 0 --threads 1 --json").record();
     assert!(number(&record["tflops"]).is_normal() && number(&record["bytes_per_second"]).is_normal(), "{record}");
     assert_eq!([&record["device"], &record["threads"]], [&json!("cpu"), &json!(1)]);
-    Scratch::new().run("bench peak --device cuda").refused("measures the CPU");
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn latency_has_a_row_for_each_model_and_case() {
     scratch.run(&format!("train text --out cat&dog --steps 1 {QUICK}")).succeeded();
     let rows = |flags: &str| {
         let records = scratch.run(&format!("bench latency cat&dog {flags} {ONCE} --json")).records();
-        assert!(records.iter().all(|row| number(&row["p99_seconds"]) >= number(&row["median_seconds"])));
+        assert!(records.iter().all(|row| row["p99_seconds"].is_null() && row["interval"].is_null()));
         records
             .iter()
             .map(|row| format!("{} {}x{}", row["case"].as_str().unwrap(), row["batch"], row["length"]))
@@ -81,39 +81,73 @@ fn latency_has_a_row_for_each_model_and_case() {
     let [svg, tables] =
         ["svg", "md"].map(|kind| String::from_utf8(scratch.read(&format!("plots/latency.{kind}"))).unwrap());
     assert!(svg.contains("cat&amp;dog") && svg.matches("<circle").count() == 5);
-    assert!(tables.contains("| cat&dog |") && tables.contains("cuDNN was not measured"), "{tables}");
+    assert!(tables.contains("| cat&dog, 1 × 21 "), "{tables}");
+
+    scratch.run("bench report plots/latency.jsonl --out again").succeeded();
+    assert_eq!(scratch.read("again/latency.svg"), svg.as_bytes());
+    assert_eq!(scratch.read("again/report.md"), tables.as_bytes());
 }
 
 #[test]
-fn the_lead_is_over_the_faster_lstm() {
-    let scratch = Scratch::new();
-    let line = |model: &str, form: &str, device: &str, seconds: f64| {
-        let times = json!({"bench": "latency", "model": model, "case": "sentence", "batch": 1, "length": 21,
-            "form": form, "device": device, "median_seconds": seconds, "p99_seconds": seconds});
-        format!("{times}\n")
-    };
-    let arguments = format!("bench latency tiny lstm-small --cases sentence --vocab-size 20 --peer peer.jsonl {ONCE}");
-    for (peer_seconds, rival) in [(1e-12, "lstm-small in PyTorch"), (1e6, "lstm-small")] {
-        let lines = [
-            line("lstm-small", "eager-cudnn-f32", "cpu", 2e6),
-            line("lstm-small", "graph-cudnn-f32", "cpu", peer_seconds),
-            line("lstm-small", "eager-cudnn-bf16", "cuda", 1e-15),
-            line("tiny", "eager-conv-f32", "cpu", 7.0),
-            "{\"bench\": \"train\"}\n\n{\"bench\": \"latency\", \"error\": \"out of time\"}\n".into(),
-        ];
-        scratch.write("peer.jsonl", lines.concat());
-        let [lstm, gcnn] = scratch.run(&format!("{arguments} --json")).records().try_into().unwrap();
-        assert_eq!((&lstm["peer_seconds"], &lstm["lead"]), (&json!(peer_seconds), &Value::Null));
-        let lead = number(&lstm["median_seconds"]).min(peer_seconds) / number(&gcnn["median_seconds"]);
-        assert_eq!((&gcnn["lead"], &gcnn["lead_over"]), (&json!(lead), &json!(rival)));
+fn the_lead_is_over_the_lstm_and_has_an_interval() {
+    let arguments = "bench latency tiny lstm-small --cases sentence --vocab-size 20 --repeats 100 --threads 1 --json";
+    let [gcnn, lstm] = Scratch::new().run(arguments).records().try_into().unwrap();
+    assert_eq!((&gcnn["leads"][0]["over"], &lstm["leads"]), (&json!("lstm-small"), &json!([])));
+    for (estimate, key) in [(&gcnn, "seconds"), (&lstm, "seconds"), (&gcnn["leads"][0], "ratio")] {
+        assert!(
+            (number(&estimate["interval"][0])..=number(&estimate["interval"][1])).contains(&number(&estimate[key]))
+        );
     }
-    let text = scratch.run(&arguments).succeeded().stdout;
-    assert!(
-        ["PyTorch eager", "PyTorch graph", "7.00 s", "cuDNN was not measured"].iter().all(|part| text.contains(part)),
-        "{text}"
+    assert!(gcnn["p99_seconds"].is_number());
+
+    let flags = format!("--layers [P(16,3,8)] --embed 8 --vocab-size 50 --cases sentence {ONCE} --json");
+    assert_eq!(
+        Scratch::new().run(&format!("bench latency {flags}")).record()["shape"]["layers"]["gcnn"],
+        "[P(16,3,8)]"
     );
-    scratch.write("peer.jsonl", line("tiny", "eager", "cuda:0", 1.0));
-    scratch.run(&arguments).refused("on a device like cpu");
+}
+
+#[test]
+fn a_report_shows_no_lead_where_the_interval_holds_one() {
+    let scratch = Scratch::new();
+    let record = |implementation: &str, length: usize, lead: Value| {
+        let record = json!({"bench": "latency", "case": "sweep", "model": "<m>", "implementation": implementation,
+            "batch": 1, "length": length, "seconds": 0.002, "interval": [0.001, 0.003], "device_name": "A Chip",
+            "leads": [lead]});
+        format!("{record}\r\n")
+    };
+    let lead =
+        |ratio, low, verdict| json!({"over": "lstm", "ratio": ratio, "interval": [low, 4.0], "verdict": verdict});
+    let ours = [record("gcnn", 5, lead(3.61, 0.9, "same")), record("gcnn", 9, lead(2.5, 2.0, "faster"))];
+    let theirs = [5, 9].map(|length| record("pytorch", length, Value::Null));
+    scratch.write("saved.jsonl", format!("\u{feff}{}{}{{\"bench\": 1}}", ours.concat(), theirs.concat()));
+    let text = scratch.run("bench report saved.jsonl --out paper").succeeded().stdout;
+    assert!(text.contains("no lead (0.90–4.00) over lstm") && !text.contains("3.61"), "{text}");
+    assert!(text.contains("2.50× (2.00–4.00) lstm") && text.contains("1.00–3.00 ms"), "{text}");
+    let svg = String::from_utf8(scratch.read("paper/latency.svg")).unwrap();
+    assert!(svg.matches("<polygon").count() == 2 && svg.contains("A Chip") && !svg.contains("<m>"), "{svg}");
+    // The second colour is for a second model.
+    assert!(svg.contains("#0072B2") && !svg.contains("#D55E00"));
+}
+
+#[test]
+fn training_takes_the_optimiser_of_its_preset_or_run() {
+    let scratch = scratch();
+    scratch.run(&format!("train text --out mine --steps 1 --optimizer adamw {QUICK}")).succeeded();
+    for (subject, optimizer) in
+        [("--preset ptb-fast", "muon"), ("small", "nesterov"), ("mine", "adamw"), ("mine --optimizer muon", "muon")]
+    {
+        let record = scratch.run(&format!("bench train {subject} --batch 1 --length 3 {ONCE} --json")).record();
+        assert_eq!(record["optimizer"], optimizer);
+    }
+}
+
+#[test]
+fn a_missing_python_is_named() {
+    let scratch = Scratch::new();
+    let mut bench = scratch.command(&format!("bench score {SHAPE} --beside pytorch"));
+    let outcome: Outcome = bench.env("GCNN_PYTHON", "no-such-python").output().unwrap().into();
+    assert_eq!(outcome.refused("no-such-python cannot run the peer").stdout, "");
 }
 
 #[test]
@@ -129,9 +163,9 @@ fn bad_input_is_refused_before_any_measurement() {
         ("latency gcnn-8b gcnn-15", "gcnn-15"),
         ("latency --length 5,9999999", "--batch must be such that it holds 1 to"),
         ("latency --vocab-size 4", "--vocab-size"),
-        ("latency --peer missing.jsonl", "missing.jsonl"),
-        ("latency --peer torn.jsonl", "torn.jsonl: line 2"),
-        ("latency --peer other.jsonl", "holds no latency"),
+        ("report missing.jsonl", "missing.jsonl"),
+        ("report torn.jsonl", "line 2"),
+        ("report other.jsonl", "no record that holds a time"),
         ("latency --out other.jsonl", "other.jsonl"),
     ] {
         assert_eq!(scratch.run(&format!("bench {arguments}")).refused(cause).stdout, "");
@@ -202,7 +236,9 @@ fn two_builds_are_compared_as_programs_or_as_their_records() {
     assert_eq!([&same["old"]["records"], &same["new"]["records"], &same["case"]["length"]], [2, 2, 7]);
 
     let record = |rows: usize, seconds: f64| {
-        json!({"bench": "kernel", "rows": rows, "seconds": seconds, "spread": 0.05, "commit": "abc\u{1b}"}).to_string()
+        let interval = [0.95 * seconds, 1.05 * seconds];
+        json!({"bench": "kernel", "rows": rows, "seconds": seconds, "interval": interval, "commit": "abc\u{1b}"})
+            .to_string()
     };
     scratch.write("old.jsonl", format!("\u{feff}{}\r\n{}\r\n", record(1, 1.0), record(2, 1.0)));
     scratch.write("new.jsonl", format!("{}\n{}\n", record(1, 1.02), record(2, 1.5)));

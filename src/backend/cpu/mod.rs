@@ -37,7 +37,7 @@ use memory::Arena;
 pub(super) use operation::run_operation;
 use parameters::ParameterSet;
 use pass::{Context, Stopwatch};
-pub use peak::{Peak, peak};
+pub(super) use peak::peak;
 use plan::{Plan, goal_of};
 use product::arithmetic::Arithmetic;
 use product::toom_cook::Algorithm;

@@ -2,13 +2,14 @@
 
 use std::hint::black_box;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::cores::{self, Cores};
 use super::memory::Memory;
 use super::product::step::{Step, with_step};
 use super::simd::{LANES, Packet, vectorized};
-use crate::backend::{DeviceInfo, Options};
+use crate::backend::Options;
+use crate::backend::profile::{Peak, best_rate};
 use crate::error::Result;
 
 /// Each thread streams far more than a core can keep in cache, up to a limit for all threads.
@@ -17,18 +18,6 @@ const MOST_STREAMED_PACKETS: usize = 8 * STREAMED_PACKETS;
 const TASK_PACKETS: usize = 1 << 16;
 const TURNS: usize = 1 << 18;
 
-/// What a CPU can do at best.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Peak {
-    /// The processor and the kernels that were measured.
-    pub info: DeviceInfo,
-    /// The rate of multiplications and additions in registers.
-    pub flops_per_second: f64,
-    /// The rate of reading memory.
-    pub bytes_per_second: f64,
-}
-
 /// Measures the CPU's limits. Each rate is the best within `seconds`.
 pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
     let (isa, arithmetic) = cores::choose(options)?;
@@ -36,15 +25,12 @@ pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
     let cores = Cores::new(isa, arithmetic, crate::threads::count(options.threads)?, &meter)?;
     let pool = &cores.pool;
     let threads = cores.pool.threads();
-    let best_rate = |amount: usize, tasks, task: &(dyn Fn(usize) -> f32 + Sync)| {
-        let start = Instant::now();
-        let mut shortest = Duration::MAX;
-        while shortest == Duration::MAX || start.elapsed().as_secs_f64() < seconds {
+    let rate = |amount: usize, tasks: usize, task: &(dyn Fn(usize) -> f32 + Sync)| {
+        best_rate(seconds, || {
             let start = Instant::now();
             pool.run(tasks, &|index, _| _ = black_box(task(index)));
-            shortest = shortest.min(start.elapsed());
-        }
-        (amount * tasks) as f64 / shortest.as_secs_f64()
+            Ok((amount * tasks) as f64 / start.elapsed().as_secs_f64())
+        })
     };
 
     // A step multiplies a word of one row with a packet.
@@ -53,20 +39,20 @@ pub fn peak(options: &Options, seconds: f64) -> Result<Peak> {
         #[cfg(target_arch = "x86_64")]
         _ if arithmetic.runs_on_amx(&isa) => {
             let steps = 4 * LANES * LANES * TURNS;
-            best_rate(step_flops * steps, 8 * threads, &|_| multiply_tiles(arithmetic.is_scaled()))
+            rate(step_flops * steps, 8 * threads, &|_| multiply_tiles(arithmetic.is_scaled()))
         }
         _ => {
             let steps = chains(isa.tile.registers) * TURNS;
-            best_rate(step_flops * steps, 8 * threads, &|_| with_step!(isa, arithmetic, S => multiply_add::<S>(&isa)))
+            rate(step_flops * steps, 8 * threads, &|_| with_step!(isa, arithmetic, S => multiply_add::<S>(&isa)))
         }
-    };
+    }?;
 
     let mut memory = Memory::new(&meter, (threads * STREAMED_PACKETS).min(MOST_STREAMED_PACKETS))?;
     // Pages that were never written are all the same page.
     pool.split_mut(memory.as_mut(), TASK_PACKETS, TASK_PACKETS, &|_, packets| packets.fill([1.0; LANES]));
     let task = |index: usize| read(&isa, memory.packets(index * TASK_PACKETS..(index + 1) * TASK_PACKETS));
-    let bytes_per_second = best_rate(TASK_PACKETS * size_of::<Packet>(), memory.len() / TASK_PACKETS, &task);
-    Ok(Peak { info: cores.describe(), flops_per_second, bytes_per_second })
+    let bytes_per_second = rate(TASK_PACKETS * size_of::<Packet>(), memory.len() / TASK_PACKETS, &task)?;
+    Ok(Peak { flops_per_second, bytes_per_second })
 }
 
 /// How many independent sums it takes to hide the instruction's latency.

@@ -65,6 +65,8 @@ pub enum Kernel {
     Exchange(&'static str, ExchangeArgs),
     DescribeSequences(SequencesArgs),
     DescribeTargets(TargetsArgs),
+    /// The instruction is `mma` or `wgmma`. The arguments are where the counts go, and the number of turns.
+    Peak(&'static str, Address, i32),
 }
 
 #[derive(Clone, Debug)]
@@ -180,6 +182,9 @@ impl Kernel {
             Kernel::Exchange(direction, args) => simple("exchange", &format!("exchange_{direction}"), pointer(args)),
             Kernel::DescribeSequences(args) => simple("describe", "describe_sequences", pointer(args)),
             Kernel::DescribeTargets(args) => simple("describe", "describe_targets", pointer(args)),
+            Kernel::Peak(instruction, counts, turns) => {
+                ("peak", format!("peak_{instruction}"), vec![pointer(counts), pointer(turns)])
+            }
         }
     }
 
@@ -213,6 +218,7 @@ impl Kernel {
             | Kernel::Exchange(..)
             | Kernel::DescribeSequences(_)
             | Kernel::DescribeTargets(_)
+            | Kernel::Peak(..)
             | Kernel::Muon(..) => Ok(Vec::new()),
         }
     }

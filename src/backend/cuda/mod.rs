@@ -18,6 +18,7 @@ mod nccl;
 mod packing;
 mod parameters;
 mod parts;
+mod peak;
 mod plan;
 mod preview;
 mod reducer;

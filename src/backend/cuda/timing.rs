@@ -16,7 +16,7 @@ const ROTATION_BYTES: usize = 256 << 20;
 const MAX_COPIES: usize = 16;
 /// The copies leave this much to the driver, for modules and graphs.
 const SPARE_BYTES: usize = 256 << 20;
-/// How often the graph of repeats is timed, which gives the spread.
+/// How often the graph of repeats is timed.
 const SAMPLES: usize = 5;
 
 fn upload(stream: &Stream, plan: &Plan, arena: Address, contents: &Contents) -> Result<()> {
@@ -72,14 +72,6 @@ pub fn time_kernels(
     let kernels = &mut runner.kernels;
     let ready: Vec<Vec<Ready>> = plans.iter().map(|plan| kernels.prepare(&plan.launches)).collect::<Result<_>>()?;
 
-    let start = stream.event()?;
-    let end = stream.event()?;
-    let seconds_of = |work: &dyn Fn() -> Result<()>| {
-        start.record()?;
-        work()?;
-        end.record()?;
-        end.seconds_since(&start)
-    };
     let launches = plans[0].launches.iter().enumerate();
     let is_chosen: Vec<bool> = launches.clone().map(|(index, launch)| chosen(index, &launch.description)).collect();
     let needed = is_chosen.iter().rposition(|&is_chosen| is_chosen).map_or(0, |last| last + 1);
@@ -93,14 +85,14 @@ pub fn time_kernels(
         let mut seconds = Vec::new();
         if repeats == 0 {
             stream.under_profiler(|| {
-                seconds.push(seconds_of(&|| enqueue(1))?);
+                seconds.push(stream.seconds_of(|| enqueue(1))?);
                 Ok(())
             })?;
         } else {
             let graph = stream.capture(|| enqueue(repeats))?;
             stream.replay(&graph)?;
             for _ in 0..repeats.min(SAMPLES) {
-                seconds.push(seconds_of(&|| stream.replay(&graph))? / repeats as f64);
+                seconds.push(stream.seconds_of(|| stream.replay(&graph))? / repeats as f64);
             }
         }
         // It works in place, so repeating it has worn away the values that the next kernels are to be timed on.

@@ -5,12 +5,21 @@ use std::fmt;
 use std::ops::Range;
 
 use serde::Serialize;
+use serde_json::{Value, json};
 
-use crate::backend::MAX_BATCH_ROWS;
+use crate::backend::optimizer::NEWTON_SCHULZ_ITERATIONS;
 use crate::backend::profile::{KernelTime, Pass};
+use crate::backend::{MAX_BATCH_ROWS, Optimizer, Options};
+use crate::bench::Size;
+use crate::bench::contest::merged;
 use crate::error::{Result, ensure, ensure_setting};
 use crate::tape::{Gate, MAX_VOCAB_SIZE, MAX_WIDTH, Network, Tape};
+use crate::tensor::Tensor;
 
+/// Every size that some kernel has, as its flag and its records name it.
+pub const SIZE_NAMES: [&str; 8] = ["rows", "steps", "inputs", "width", "inner", "taps", "words", "parameters"];
+/// The name that the weights of the kernel under test start with.
+const NAME: &str = "the kernel";
 /// Where it is not what is measured, a vocabulary or a width is this small.
 const SMALL: usize = 32;
 const MAX_PARAMETERS: usize = 1 << 30;
@@ -31,6 +40,10 @@ pub enum Kernel {
     Bottleneck { rows: usize, width: usize, inner: usize, taps: usize },
     /// One cluster of the softmax, with its loss.
     Softmax { rows: usize, width: usize, words: usize, cluster: Cluster },
+    /// An LSTM layer on `rows` sequences. Its input is narrow, so that nearly all of its work is its steps'.
+    Lstm { rows: usize, steps: usize, width: usize },
+    /// Muon's orthogonalisation of one matrix.
+    Muon { inputs: usize, width: usize },
     /// The gradient's norm, the step and repacking.
     Update { parameters: usize },
 }
@@ -46,15 +59,6 @@ pub enum Cluster {
     Tail,
 }
 
-/// The work that true widths need, in one pass.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Amount {
-    /// Of matrix products.
-    Flops(u64),
-    /// Read and written.
-    Bytes(u64),
-}
-
 impl Kernel {
     /// The kernel's name, without its sizes.
     pub fn name(self) -> &'static str {
@@ -63,49 +67,121 @@ impl Kernel {
             Kernel::Scan { .. } => "scan",
             Kernel::Bottleneck { .. } => "bottleneck",
             Kernel::Softmax { .. } => "softmax",
+            Kernel::Lstm { .. } => "lstm",
+            Kernel::Muon { .. } => "muon",
             Kernel::Update { .. } => "update",
         }
     }
 
-    pub(super) fn rows(self) -> usize {
+    /// Its sizes, by their [`SIZE_NAMES`].
+    pub fn sizes(&mut self) -> Vec<(&'static str, &mut usize)> {
+        macro_rules! named {
+            ($($size:ident),+) => { vec![$((stringify!($size), $size)),+] };
+        }
         match self {
-            Kernel::Conv { rows, .. }
-            | Kernel::Scan { rows, .. }
-            | Kernel::Bottleneck { rows, .. }
-            | Kernel::Softmax { rows, .. } => rows,
-            Kernel::Update { .. } => SMALL,
+            Kernel::Conv { rows, inputs, width, taps, .. } => named!(rows, inputs, width, taps),
+            Kernel::Scan { rows, width } => named!(rows, width),
+            Kernel::Bottleneck { rows, width, inner, taps } => named!(rows, width, inner, taps),
+            Kernel::Softmax { rows, width, words, .. } => named!(rows, width, words),
+            Kernel::Lstm { rows, steps, width } => named!(rows, steps, width),
+            Kernel::Muon { inputs, width } => named!(inputs, width),
+            Kernel::Update { parameters } => named!(parameters),
         }
     }
 
-    /// Only for sizes that [`Kernel::network`] accepts. A scan has none, since its bytes depend on the number format.
-    pub fn amount(self) -> Option<Amount> {
-        let weights = match self {
+    /// The passes that it has.
+    pub fn passes(self) -> &'static [Pass] {
+        match self {
+            Kernel::Muon { .. } | Kernel::Update { .. } => &[Pass::Update],
+            Kernel::Scan { .. } => &[Pass::Forward, Pass::Dgrad],
+            Kernel::Conv { .. } | Kernel::Bottleneck { .. } | Kernel::Softmax { .. } | Kernel::Lstm { .. } => {
+                &[Pass::Forward, Pass::Dgrad, Pass::Wgrad]
+            }
+        }
+    }
+
+    /// The batch that its network gets.
+    pub fn size(self) -> Size {
+        let (batch, length) = match self {
+            Kernel::Conv { rows, .. }
+            | Kernel::Scan { rows, .. }
+            | Kernel::Bottleneck { rows, .. }
+            | Kernel::Softmax { rows, .. } => (1, rows),
+            Kernel::Lstm { rows, steps, .. } => (rows, steps),
+            Kernel::Muon { .. } | Kernel::Update { .. } => (1, SMALL),
+        };
+        Size { batch, length }
+    }
+
+    pub(super) fn optimizer(self) -> Optimizer {
+        if let Kernel::Muon { .. } = self { Optimizer::Muon } else { Optimizer::Nesterov }
+    }
+
+    /// The size of its matrices. This and the next two are only for sizes that [`Kernel::network`] accepts.
+    pub(super) fn weights(self) -> usize {
+        match self {
             Kernel::Conv { inputs, width, taps, gate, .. } => taps * inputs * gate.parts() * width,
             Kernel::Bottleneck { width, inner, taps, .. } => 2 * inner * (2 * width + taps * inner),
             Kernel::Softmax { width, words, .. } => width * words,
-            Kernel::Scan { .. } => return None,
-            Kernel::Update { parameters } => {
-                return Some(Amount::Bytes((parameters * UPDATE_BYTES_PER_PARAMETER) as u64));
+            Kernel::Lstm { width, .. } => 4 * width * (SMALL + width),
+            Kernel::Muon { inputs, width } => inputs * width,
+            Kernel::Scan { .. } => 0,
+            Kernel::Update { parameters } => parameters,
+        }
+    }
+
+    /// The operations of one pass's products, at true widths and by the direct algorithm.
+    pub fn flops(self) -> u64 {
+        let multiply_adds = match self {
+            Kernel::Muon { inputs, width } => {
+                let short = inputs.min(width);
+                NEWTON_SCHULZ_ITERATIONS * short * (2 * self.weights() + short * short)
             }
+            Kernel::Update { .. } => 0,
+            _ => self.size().tokens() * self.weights(),
         };
-        Some(Amount::Flops(2 * (self.rows() * weights) as u64))
+        2 * multiply_adds as u64
+    }
+
+    /// The bytes that it must move, where they do not depend on the number format.
+    pub fn bytes(self) -> Option<u64> {
+        matches!(self, Kernel::Update { .. }).then(|| (self.weights() * UPDATE_BYTES_PER_PARAMETER) as u64)
+    }
+
+    /// The keys of a record that say what is measured.
+    pub(super) fn case(self, pass: Pass, options: &Options) -> Value {
+        let is_fused = options.fuse_blocks == Some(true);
+        let case = json!({
+            "pass": (pass != Pass::Update).then_some(pass),
+            "variant": if is_fused { "fused" } else { options.variant.as_deref().unwrap_or("auto") },
+            "fused": matches!(self, Kernel::Bottleneck { .. }).then_some(is_fused),
+            "flops": self.flops(),
+        });
+        [json!(self), case].into_iter().fold(json!({"bench": "kernel"}), merged)
+    }
+
+    /// Whether the weights of this name are the kernel's.
+    pub(super) fn owns(self, weights: &str) -> bool {
+        match self {
+            Kernel::Softmax { cluster: Cluster::Head, .. } => weights == "output",
+            Kernel::Softmax { cluster: Cluster::Tail, .. } => weights == "output.tail.0.2",
+            _ => weights.starts_with(NAME),
+        }
     }
 
     /// Whether `launch` is part of what is measured.
     pub(super) fn includes(self, pass: Pass, launch: &KernelTime) -> bool {
-        if let Kernel::Scan { .. } = self {
-            return launch.pass == pass && launch.kernel.starts_with("scan");
-        }
-        let Kernel::Softmax { cluster, .. } = self else {
-            return launch.pass == pass && (pass == Pass::Update || launch.layer.starts_with("the kernel"));
-        };
-        let is_own = launch.layer == if cluster == Cluster::Head { "output" } else { "output.tail.0.2" };
+        let is_own = self.owns(&launch.layer);
         // A tail without logits does the data gradient's product in its forward launch, which then has twice the work.
-        let does_both = launch.pass == Pass::Forward && Some(Amount::Flops(launch.work.flops / 2)) == self.amount();
-        match pass {
-            Pass::Forward => launch.pass == pass && (is_own || launch.kernel == "softmax_merge"),
-            Pass::Dgrad => is_own && (launch.pass == pass || does_both),
-            Pass::Wgrad | Pass::Update => is_own && launch.pass == pass,
+        let does_both = launch.pass == Pass::Forward && launch.work.flops / 2 == self.flops();
+        match (self, pass) {
+            (Kernel::Softmax { .. }, Pass::Dgrad) if is_own && does_both => true,
+            _ if launch.pass != pass => false,
+            (Kernel::Softmax { .. }, Pass::Forward) => is_own || launch.kernel == "softmax_merge",
+            (Kernel::Scan { .. }, _) => launch.kernel.starts_with("scan"),
+            (Kernel::Muon { .. }, _) => launch.kernel.contains("muon"),
+            (Kernel::Update { .. }, _) => true,
+            _ => is_own,
         }
     }
 
@@ -117,13 +193,15 @@ impl Kernel {
 
     /// Also checks the sizes.
     pub fn network(self) -> Result<Network> {
-        let rows = self.rows();
+        let rows = self.size().tokens();
         ensure_setting!((1..=MAX_BATCH_ROWS).contains(&rows), "measuring", "rows" = rows, "1 to {MAX_BATCH_ROWS}");
         let network = match self {
             Kernel::Conv { inputs, width, taps, gate, .. } => around_convolution(inputs, width, taps, gate),
-            Kernel::Scan { width, .. } => around_scan(width),
+            Kernel::Scan { width, .. } => around(SMALL, |tape, x| tape.scanned_conv(NAME, x, width, 1, Gate::Glu)),
             Kernel::Bottleneck { width, inner, taps, .. } => around_bottleneck(width, inner, taps),
             Kernel::Softmax { width, words, cluster, .. } => around_softmax(width, words, cluster),
+            Kernel::Lstm { width, .. } => around(SMALL, |tape, x| tape.lstm(NAME, x, width)),
+            Kernel::Muon { inputs, width } => around(inputs, |tape, x| tape.linear(NAME, x, width)),
             Kernel::Update { parameters } => with_parameters(parameters),
         }?;
         let count = network.parameter_count();
@@ -135,20 +213,10 @@ impl Kernel {
 /// The sizes, as their flags name them.
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lowercase = |value: &dyn fmt::Debug| format!("{value:?}").to_lowercase();
-        match self {
-            Kernel::Conv { rows, inputs, width, taps, gate } => {
-                write!(f, "rows {rows}, inputs {inputs}, width {width}, taps {taps}, {}", lowercase(gate))
-            }
-            Kernel::Scan { rows, width } => write!(f, "rows {rows}, width {width}"),
-            Kernel::Bottleneck { rows, width, inner, taps } => {
-                write!(f, "rows {rows}, width {width}, inner {inner}, taps {taps}")
-            }
-            Kernel::Softmax { rows, width, words, cluster } => {
-                write!(f, "rows {rows}, width {width}, words {words}, {}", lowercase(cluster))
-            }
-            Kernel::Update { parameters } => write!(f, "parameters {parameters}"),
-        }
+        let fields = json!(self);
+        let sizes = fields.as_object().into_iter().flatten().filter(|(name, _)| *name != "kernel");
+        let shown = sizes.map(|(name, value)| value.as_str().map_or_else(|| format!("{name} {value}"), str::to_owned));
+        f.write_str(&shown.collect::<Vec<_>>().join(", "))
     }
 }
 
@@ -163,25 +231,26 @@ fn around_convolution(inputs: usize, width: usize, taps: usize, gate: Gate) -> R
         let words = tape.embed("embedding", SMALL)?;
         tape.conv("input", words, inputs, 1, gate)?
     };
-    let y = tape.conv("the kernel", x, width, taps, gate)?;
+    let y = tape.conv(NAME, x, width, taps, gate)?;
     tape.set_weight_norm(false);
     tape.softmax("output", y)
 }
 
-fn around_scan(width: usize) -> Result<Network> {
+/// One `layer`, between an embedding of this width and a small softmax.
+fn around(inputs: usize, layer: impl FnOnce(&mut Tape, Tensor) -> Result<Tensor>) -> Result<Network> {
     let mut tape = Tape::new(SMALL)?;
     tape.set_weight_norm(false);
-    let x = tape.embed("embedding", SMALL)?;
-    let y = tape.scanned_conv("the kernel", x, width, 1, Gate::Glu)?;
+    let x = tape.embed("embedding", inputs)?;
+    let y = layer(&mut tape, x)?;
     tape.softmax("output", y)
 }
 
 fn around_bottleneck(width: usize, inner: usize, taps: usize) -> Result<Network> {
     let mut tape = Tape::new(SMALL)?;
     let x = tape.embed("embedding", width)?;
-    let narrowed = tape.conv("the kernel.0", x, inner, 1, Gate::Glu)?;
-    let mixed = tape.conv("the kernel.1", narrowed, inner, taps, Gate::Glu)?;
-    let widened = tape.conv("the kernel.2", mixed, width, 1, Gate::Glu)?;
+    let narrowed = tape.conv(&format!("{NAME}.0"), x, inner, 1, Gate::Glu)?;
+    let mixed = tape.conv(&format!("{NAME}.1"), narrowed, inner, taps, Gate::Glu)?;
+    let widened = tape.conv(&format!("{NAME}.2"), mixed, width, 1, Gate::Glu)?;
     let y = tape.residual(widened, x, FRAC_1_SQRT_2)?;
     tape.softmax("output", y)
 }

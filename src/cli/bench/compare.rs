@@ -1,19 +1,18 @@
-//! `gcnn bench compare`: two builds on the same benchmark.
+//! `gcnn bench compare`: two builds on the same benchmark, or two files of records.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use encoding_rs_io::DecodeReaderBytes;
-use gcnn::bench::compare::{Difference, Side, Verdict, compare, seconds};
+use gcnn::bench::Verdict;
+use gcnn::bench::compare::{Difference, Side, compare};
 use gcnn::{Error, Result};
 use serde_json::{Value, json};
 
 use super::positive;
+use super::record::{describe_setting, parse_records, plain, read_records};
 use crate::cli::output::{Output, note};
-use crate::cli::table::{Table, duration, ratio};
+use crate::cli::table::{Table, duration, durations, ratio};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -24,7 +23,7 @@ Examples:
 /// What two builds must share for their times to compare.
 const SETTING_KEYS: [&str; 5] = ["device_name", "precision", "kernels", "threads", "driver"];
 
-/// Compare two builds, and mark the differences that exceed the spread
+/// Compare two builds or two files of records, and mark the differences that exceed their intervals
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
@@ -61,7 +60,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
     }
     let differences = compare(old, new);
     if !output.json {
-        let [old, new] = [&old[0], &new[0]].map(describe_build);
+        let [old, new] = [&old[0], &new[0]].map(describe_setting);
         return output.text(format_args!("old: {old}\nnew: {new}\n\n{}", table(&differences)));
     }
     for difference in differences {
@@ -88,48 +87,26 @@ fn run_benchmark(program: &Path, benchmark: &[OsString]) -> Result<Vec<Value>> {
     parse_records(program, &finished.stdout[..])
 }
 
-fn read_records(path: &Path) -> Result<Vec<Value>> {
-    parse_records(path, DecodeReaderBytes::new(File::open(path).map_err(Error::io(path))?))
-}
-
-/// Returns at least one record.
-fn parse_records(source: &Path, json: impl Read) -> Result<Vec<Value>> {
-    let values = serde_json::Deserializer::from_reader(BufReader::new(json)).into_iter();
-    let mut records: Vec<Value> = values.collect::<Result<_, _>>().map_err(|cause| {
-        Error::file(source, format!("does not hold a benchmark's records ({cause}); a program needs `-- BENCHMARK`"))
-    })?;
-    records.retain(|record| seconds(record).is_some());
-    if records.is_empty() { Err(Error::file(source, "gave no record that holds a time")) } else { Ok(records) }
-}
-
-/// A JSON value as text, with no quotes around a string and no control characters in it.
-fn plain(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), |text| text.replace(char::is_control, " "))
-}
-
-fn describe_build(record: &Value) -> String {
-    let commit = if record["commit"].is_null() { "unknown".into() } else { plain(&record["commit"]) };
-    format!("commit {commit}, on {}", plain(&record["device_name"]))
-}
-
 fn table(differences: &[Difference]) -> Table {
-    let mut table = Table::new(&["case", "old", "spread", "new", "spread", "new / old", "verdict"]);
-    for Difference { case, old, new, ratio: change, verdict } in differences {
+    let mut table = Table::new(&["case", "old", "interval", "new", "interval", "new / old", "interval", "verdict"]);
+    for Difference { case, old, new, ratio: change, interval, verdict } in differences {
         let words = case.iter().filter(|(key, _)| *key != "shape").map(|(key, value)| match value {
             Value::String(_) => plain(value),
             _ => format!("{key} {value}"),
         });
         let time = |side: &Option<Side>| side.as_ref().map(|side| duration(side.seconds));
-        let spread = |side: &Option<Side>| Some(format!("{:.1}%", 100.0 * side.as_ref()?.spread?));
+        let range = |side: &Option<Side>| side.as_ref()?.interval.map(durations);
+        let ratios = interval.map(|[low, high]| format!("{low:.2}–{high:.2}"));
         let mark = match verdict {
             Verdict::Faster => "FASTER",
             Verdict::Slower => "SLOWER",
-            Verdict::Same => "within the spread",
-            Verdict::Unknown if change.is_some() => "no spread to judge by",
-            Verdict::Unknown => "timed by one build",
+            Verdict::Same => "no difference",
+            Verdict::Unknown if change.is_some() => "no interval to judge by",
+            Verdict::Unknown => "timed on one side",
         };
         let name = words.collect::<Vec<_>>().join(", ");
-        let cells = [Some(name), time(old), spread(old), time(new), spread(new), change.map(ratio), Some(mark.into())];
+        let cells =
+            [Some(name), time(old), range(old), time(new), range(new), change.map(ratio), ratios, Some(mark.into())];
         table.push(cells.map(Option::unwrap_or_default));
     }
     table

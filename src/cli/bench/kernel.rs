@@ -1,269 +1,237 @@
-//! `gcnn bench kernel`: times one kernel at the user's sizes, and checks its result.
+//! `gcnn bench kernel`: times kernels at the user's sizes, and checks their results.
 
-use clap::builder::RangedU64ValueParser;
-use gcnn::bench::agreement::{Outcome, reference_options, tolerance};
-use gcnn::bench::kernel::{Amount, Cluster, Kernel, Rig};
-use gcnn::bench::{KernelTime, Pass, Timing, probe};
-use gcnn::{DeviceInfo, Engine, Error, Gate, Options, Result};
-use serde::Serialize;
-use serde_json::json;
+use clap::builder::PossibleValuesParser;
+use gcnn::bench::agreement::reference_options;
+use gcnn::bench::kernel::{Cluster, Kernel, Rig, SIZE_NAMES, cases};
+use gcnn::bench::{Pass, peak, probe};
+use gcnn::{Engine, Error, Gate, Options, Precision, Result};
 
-use super::with_setting;
+use super::measuring::{Measuring, MeasuringArgs};
 use crate::cli::device::{DeviceArgs, announce_without_table};
 use crate::cli::errors::ensure;
 use crate::cli::output::{Output, note};
 
-const MAX_REPEATS: u64 = 100_000;
 const MAX_SWEEP: usize = 10_000;
+const ALL: &str = "presets";
 
 const EXAMPLES: &str = "\
-Each size takes a list, and every combination is timed. Rates count true widths, without padding. The error is against
-the CPU backend in f32: of the worst log-probability for the forward pass, and otherwise relative, of the worst piece
-of a gradient or an update. On the CPU, --precision auto is the fastest format of each variant.
+Kernels, and their sizes:
+  conv        a causal convolution with its bias and gate: --rows, --inputs, --width, --taps, --gate
+  scan        the scan of a GLU that remembers, over one sequence: --rows, --width
+  bottleneck  a residual block, as three layers and, where it can be, as one kernel: --rows, --width, --inner, --taps
+  softmax     one cluster of the softmax, with its loss: --rows, --width, --words, --cluster
+  lstm        the steps of an LSTM layer: --rows, --steps, --width
+  muon        Muon's orthogonalisation of one matrix: --inputs, --width
+  update      the gradient's norm, the Nesterov step and repacking: --parameters
+  presets     each of them, at the sizes that the presets have
+
+Each size takes a list, and every combination is timed. A size that is not given is a preset's.
 
 Examples:
+  gcnn bench kernel conv --width 128,256,512 --precision f32,int16 --beside pytorch --out conv
   gcnn bench kernel conv --rows 8192,32768 --pass forward,dgrad,wgrad --variant all
-  gcnn bench kernel scan --width 128,512 --pass forward,dgrad
-  gcnn bench kernel bottleneck --inner 128,256
   gcnn bench kernel softmax --cluster tail --rows 600 --width 128 --words 180000
   ncu --profile-from-start off gcnn bench kernel conv --once";
 
-/// Time one kernel, and check its result
+/// Time kernels alone, and check their results
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, mut_arg("seconds", |arg| arg.default_value("1")))]
 pub(super) struct Args {
-    #[command(subcommand)]
-    kernel: Sweep,
-}
-
-#[derive(clap::Subcommand)]
-enum Sweep {
-    /// A causal convolution with its bias and gate
-    Conv {
-        /// Tokens
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "8192")]
-        rows: Vec<usize>,
-        /// Input channels
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "850")]
-        inputs: Vec<usize>,
-        /// Output channels, after the gate
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "850")]
-        width: Vec<usize>,
-        /// Positions read, the current one included
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "4")]
-        taps: Vec<usize>,
-        /// The unit
-        #[arg(long, value_enum, default_value_t)]
-        gate: Gate,
-        #[command(flatten)]
-        settings: Settings,
-    },
-    /// The scan of a GLU that remembers, over one sequence
-    Scan {
-        /// Tokens
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "15000")]
-        rows: Vec<usize>,
-        /// Channels, after the gate
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "512")]
-        width: Vec<usize>,
-        #[command(flatten)]
-        settings: Settings,
-    },
-    /// A residual bottleneck block, as three layers and, where it can be, as one kernel
-    Bottleneck {
-        /// Tokens
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "15000")]
-        rows: Vec<usize>,
-        /// Channels of the input and the output
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "512")]
-        width: Vec<usize>,
-        /// Channels inside
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "128")]
-        inner: Vec<usize>,
-        /// Positions that the middle layer reads
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "5")]
-        taps: Vec<usize>,
-        #[command(flatten)]
-        settings: Settings,
-    },
-    /// One cluster of the softmax, with its loss
-    Softmax {
-        /// Tokens
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "8192")]
-        rows: Vec<usize>,
-        /// Channels that the words are scored from
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "2048")]
-        width: Vec<usize>,
-        /// Words in the cluster
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "10000")]
-        words: Vec<usize>,
-        /// The kind of cluster
-        #[arg(long, value_enum, default_value = "head")]
-        cluster: Cluster,
-        #[command(flatten)]
-        settings: Settings,
-    },
-    /// The gradient's norm, the Nesterov step and repacking, counted as 24 bytes a parameter
-    Update {
-        /// Half of them in weight-normalised convolutions
-        #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "50000000")]
-        parameters: Vec<usize>,
-        #[command(flatten)]
-        settings: Settings,
-    },
-}
-
-#[derive(clap::Args)]
-struct Settings {
-    /// The passes to time; forward is scoring's [default: forward]
+    /// The kernel
+    #[arg(value_parser = names())]
+    kernel: String,
+    /// Tokens, or an LSTM's sequences
+    #[arg(long, visible_alias = "tokens", value_name = "N,…", value_delimiter = ',')]
+    rows: Vec<usize>,
+    /// Tokens in each of an LSTM's sequences
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    steps: Vec<usize>,
+    /// Input channels [default: the width, if that is given]
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    inputs: Vec<usize>,
+    /// Output channels after the gate, or those that a softmax reads
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    width: Vec<usize>,
+    /// Channels inside a block
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    inner: Vec<usize>,
+    /// Positions read, the current one included
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    taps: Vec<usize>,
+    /// Words in a cluster
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    words: Vec<usize>,
+    /// Parameters to update, half of them in weight-normalised convolutions
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    parameters: Vec<usize>,
+    /// A convolution's unit [default: glu]
+    #[arg(long, value_enum)]
+    gate: Option<Gate>,
+    /// The kind of cluster [default: head]
+    #[arg(long, value_enum)]
+    cluster: Option<Cluster>,
+    /// The passes to time; forward is scoring's [default: forward; for presets, all]
     #[arg(long = "pass", value_name = "P,…", value_enum, value_delimiter = ',')]
     passes: Vec<Pass>,
     /// A GPU's tile or a CPU's instruction set, as `gcnn doctor` lists them; or auto, or all
     #[arg(long = "variant", value_name = "V,…", value_delimiter = ',', default_value = "auto")]
     variants: Vec<String>,
-    /// Runs to time; a GPU times them together, up to five times over
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_REPEATS))]
-    repeats: usize,
     /// Launch it once between the calls that start and stop a profiler
-    #[arg(long, conflicts_with = "repeats")]
+    #[arg(long, conflicts_with_all = ["repeats", "warmup"])]
     once: bool,
     #[command(flatten)]
-    device: DeviceArgs,
+    measuring: MeasuringArgs,
+    #[command(flatten)]
+    device: SweptDevice,
 }
 
-#[derive(Serialize)]
-struct Row<'a> {
-    bench: &'static str,
-    #[serde(flatten)]
-    kernel: Kernel,
-    /// The update has none.
-    pass: Option<Pass>,
-    variant: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    fused: Option<bool>,
-    seconds: f64,
-    spread: Option<f64>,
-    #[serde(flatten)]
-    rate: Rate,
-    error: f64,
-    ok: bool,
-    launches: Vec<&'a str>,
+/// The usual flags of a device, but `--precision` takes a list.
+struct SweptDevice {
+    args: DeviceArgs,
+    precisions: Vec<Precision>,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Rate {
-    Tflops(f64),
-    Gbps(f64),
-}
-
-pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
-    let (kernels, settings) = args.kernel.expand()?;
-    kernels.iter().try_for_each(|kernel| kernel.network().map(drop))?;
-    let passes = settings.passes(kernels[0])?;
-    let options = settings.device.options();
-    let engine = probe(&options)?;
-    let variants = settings.variants(&engine)?;
-    announce_without_table(engine.device());
-
-    let reference = reference_options(engine.device(), options.threads);
-    let repeats = if settings.once { 0 } else { settings.repeats };
-    let mut wrong = 0;
-    for kernel in kernels {
-        if !output.json {
-            output.line(format_args!("{}: {kernel}", kernel.name()))?;
-        }
-        for &pass in &passes {
-            let expected = Rig::expected(kernel, pass, &reference)?;
-            let is_block = matches!(kernel, Kernel::Bottleneck { .. });
-            let separate = variants.iter().map(|variant| (variant.clone(), is_block.then_some(false)));
-            let fused = (is_block && pass == Pass::Forward).then_some((None, Some(true)));
-            for (variant, fuse_blocks) in separate.chain(fused) {
-                let mut options = options.clone();
-                options.variant = variant;
-                options.fuse_blocks = fuse_blocks;
-                wrong += usize::from(!measure(kernel, pass, &options, repeats, &expected, output)?);
-            }
-        }
+impl clap::Args for SweptDevice {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        DeviceArgs::augment_args(command).mut_arg("precision", |arg| arg.value_delimiter(',').value_name("FORMAT,…"))
     }
-    let problem =
-        format!("{wrong} of the results differ from the CPU backend's by more than rounding; run gcnn doctor");
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        SweptDevice::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for SweptDevice {
+    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<SweptDevice, clap::Error> {
+        let precisions = matches.get_many("precision").into_iter().flatten().copied().collect();
+        Ok(SweptDevice { args: DeviceArgs::from_arg_matches(matches)?, precisions })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
+        SweptDevice::from_arg_matches(matches).map(|updated| *self = updated)
+    }
+}
+
+fn names() -> PossibleValuesParser {
+    let mut names: Vec<&str> = cases(true).into_iter().map(Kernel::name).chain([ALL]).collect();
+    names.dedup();
+    names.into()
+}
+
+pub(super) fn run(mut args: Args, output: &mut Output) -> Result<()> {
+    if args.once {
+        (args.measuring.repeats, args.measuring.warmup) = (Some(1), Some(0));
+    }
+    let mut formats = Vec::new();
+    for &precision in &args.device.precisions {
+        let mut options = args.device.args.options();
+        options.precision = precision;
+        formats.push((probe(&options)?, options));
+    }
+    let (engine, options) = &formats[0];
+    let device = engine.device();
+    ensure!(formats.iter().all(|(other, _)| other.device().device == device.device), "a GPU has only one --precision");
+    let (work, variants) = (args.work(device.device == "cpu")?, args.variants(engine)?);
+    let mut measuring = Measuring::new(&args.measuring, output)?;
+    announce_without_table(device);
+
+    let mut peers = measuring.start_peers(device)?;
+    let mut peaks = Vec::new();
+    let mut wrong = 0;
+    let measure = |(kernel, pass): (Kernel, Pass)| {
+        note(format_args!("{} {pass}: {kernel}", kernel.name()));
+        let expected = Rig::expected(kernel, pass, &reference_options(device, options.threads))?;
+        let mut rigs = rigs(kernel, pass, formats.iter().map(|(_, options)| options), &variants)?;
+        for rig in &mut rigs {
+            let mut in_format = options.clone();
+            in_format.precision = rig.engine.precision();
+            if peaks.iter().all(|&(precision, _)| precision != in_format.precision) {
+                peaks.push((in_format.precision, peak(&in_format, measuring.peak_seconds())?));
+            }
+            let &(_, peak) = peaks.iter().find(|(precision, _)| *precision == in_format.precision).expect("just added");
+            wrong += usize::from(!rig.check(&expected, peak)?);
+            rig.graph_launches = usize::from(!args.once);
+        }
+        let Some(first) = rigs.first_mut() else { return Ok(()) };
+        measuring.assign(&mut peers, || first.assignment())?;
+        let records = measuring.time(&mut rigs, &mut peers)?;
+        measuring.add(records)
+    };
+    let outcome = work.into_iter().try_for_each(measure);
+    measuring.finish("kernel", outcome)?;
+    let problem = format!("{wrong} of the results differ from the CPU's by more than rounding; run gcnn doctor");
     if wrong == 0 { Ok(()) } else { Err(Error::Device(problem)) }
 }
 
-/// Prints one row, and returns false if the result is wrong.
-fn measure(
+/// Each variant in each format, and a block's fused kernel, as far as the device has them.
+fn rigs<'a>(
     kernel: Kernel,
     pass: Pass,
-    options: &Options,
-    repeats: usize,
-    expected: &Outcome,
-    output: &mut Output,
-) -> Result<bool> {
-    let mut rig = Rig::new(kernel, options)?;
-    if options.fuse_blocks == Some(true) && !rig.fuses_blocks()? {
-        note("no fused kernel: it needs an sm_90 GPU with its own kernels, and an inner width of 128 or 256");
-        return Ok(true);
-    }
-    let error = rig.outcome(pass)?.error(expected);
-    let (launches, timing) = rig.time(pass, repeats)?;
-    let chosen = launches.iter().filter_map(|launch| Some(launch.variants.as_ref()?.chosen.variant.as_str()));
-    let mut tiles = chosen.filter(|&variant| rig.engine.variants().contains(&variant));
-    if let Some(variant) = options.variant.as_deref().filter(|&variant| tiles.any(|tile| tile != variant)) {
-        note(format!("{variant} is for {} only", if pass == Pass::Forward { "gradients" } else { "the forward pass" }));
-        return Ok(true);
-    }
-    let row = Row::new(kernel, pass, options, &launches, timing, error, rig.engine.device());
-    output.result(&with_setting(json!(row), rig.engine.device()), row.text())?;
-    output.flush()?;
-    Ok(row.ok)
-}
-
-impl Sweep {
-    fn expand(self) -> Result<(Vec<Kernel>, Settings)> {
-        Ok(match self {
-            Sweep::Conv { rows, inputs, width, taps, gate, settings } => {
-                let kernel = |[rows, inputs, width, taps]: [usize; 4]| Kernel::Conv { rows, inputs, width, taps, gate };
-                (combinations([rows, inputs, width, taps])?.map(kernel).collect(), settings)
+    formats: impl Iterator<Item = &'a Options>,
+    variants: &[Option<String>],
+) -> Result<Vec<Rig>> {
+    let is_block = matches!(kernel, Kernel::Bottleneck { .. });
+    let mut rigs = Vec::new();
+    for options in formats {
+        let separate = variants.iter().map(|variant| (variant.clone(), is_block.then_some(false)));
+        let fused = (is_block && pass == Pass::Forward).then_some((None, Some(true)));
+        for (variant, fuse_blocks) in separate.chain(fused) {
+            let mut options = options.clone();
+            (options.variant, options.fuse_blocks) = (variant, fuse_blocks);
+            let mut rig = Rig::new(kernel, pass, &options)?;
+            match (rig.is_as_asked()?, options.variant) {
+                (true, _) => rigs.push(rig),
+                (false, Some(tile)) => note(format_args!("{tile} has no {pass} kernel")),
+                (false, None) => note("no fused kernel: it needs Hopper's kernels, and an inner width of 128 or 256"),
             }
-            Sweep::Scan { rows, width, settings } => {
-                (combinations([rows, width])?.map(|[rows, width]| Kernel::Scan { rows, width }).collect(), settings)
-            }
-            Sweep::Bottleneck { rows, width, inner, taps, settings } => {
-                let kernel = |[rows, width, inner, taps]: [usize; 4]| Kernel::Bottleneck { rows, width, inner, taps };
-                (combinations([rows, width, inner, taps])?.map(kernel).collect(), settings)
-            }
-            Sweep::Softmax { rows, width, words, cluster, settings } => {
-                let kernel = |[rows, width, words]: [usize; 3]| Kernel::Softmax { rows, width, words, cluster };
-                (combinations([rows, width, words])?.map(kernel).collect(), settings)
-            }
-            Sweep::Update { parameters, settings } => {
-                (combinations([parameters])?.map(|[parameters]| Kernel::Update { parameters }).collect(), settings)
-            }
-        })
-    }
-}
-
-/// Every choice of one value from each list; the last list varies fastest.
-fn combinations<const N: usize>(lists: [Vec<usize>; N]) -> Result<impl Iterator<Item = [usize; N]>> {
-    let count = lists.iter().fold(1usize, |count, list| count.saturating_mul(list.len()));
-    ensure!(count <= MAX_SWEEP, "these lists make {count} combinations, and the limit is {MAX_SWEEP}");
-    Ok((0..count).map(move |index| {
-        let mut stride = count;
-        lists.each_ref().map(|list| {
-            stride /= list.len();
-            list[index / stride % list.len()]
-        })
-    }))
-}
-
-impl Settings {
-    fn passes(&self, kernel: Kernel) -> Result<Vec<Pass>> {
-        if let Kernel::Update { .. } = kernel {
-            ensure!(self.passes.is_empty(), "--pass does not apply to the update, which has only one");
-            return Ok(vec![Pass::Update]);
         }
-        Ok(if self.passes.is_empty() { vec![Pass::Forward] } else { self.passes.clone() })
+    }
+    Ok(rigs)
+}
+
+impl Args {
+    /// Every pass of every combination of sizes. The last size varies fastest.
+    fn work(&self, is_cpu: bool) -> Result<Vec<(Kernel, Pass)>> {
+        let mut kernels = cases(is_cpu);
+        if self.kernel != ALL {
+            kernels.retain(|kernel| kernel.name() == self.kernel);
+            kernels.truncate(1);
+        }
+        let inapplicable = |flag: &str| Error::Invalid(format!("--{flag} does not apply to `{}`", self.kernel));
+        match (&mut kernels[..], self.gate, self.cluster) {
+            (_, None, None) => {}
+            ([Kernel::Conv { gate, .. }], Some(given), None) => *gate = given,
+            ([Kernel::Softmax { cluster, .. }], None, Some(given)) => *cluster = given,
+            ([Kernel::Conv { .. }], ..) | (_, None, _) => return Err(inapplicable("cluster")),
+            _ => return Err(inapplicable("gate")),
+        }
+
+        let Args { rows, steps, inputs, width, inner, taps, words, parameters, .. } = self;
+        let lists = SIZE_NAMES.into_iter().zip([rows, steps, inputs, width, inner, taps, words, parameters]);
+        for (name, values) in lists.filter(|(_, values)| !values.is_empty()) {
+            if self.kernel == ALL || kernels[0].sizes().iter().all(|&(own, _)| own != name) {
+                return Err(inapplicable(name));
+            }
+            ensure!(kernels.len() * values.len() <= MAX_SWEEP, "these lists make more than {MAX_SWEEP} combinations");
+            let sets = |size: &str| size == name || (name == "width" && size == "inputs" && inputs.is_empty());
+            let with = |mut kernel: Kernel, value: usize| {
+                kernel.sizes().into_iter().filter(|(size, _)| sets(size)).for_each(|(_, size)| *size = value);
+                kernel
+            };
+            kernels = kernels.iter().flat_map(|&kernel| values.iter().map(move |&value| with(kernel, value))).collect();
+        }
+        kernels.iter().try_for_each(|kernel| kernel.network().map(drop))?;
+
+        let own = kernels[0].passes();
+        if let Some(pass) = self.passes.iter().find(|pass| self.kernel != ALL && !own.contains(pass)) {
+            return Err(inapplicable(&format!("pass {pass}")));
+        }
+        let is_wanted = |pass: &Pass| match &self.passes[..] {
+            [] => self.kernel == ALL || *pass == own[0],
+            passes => passes.contains(pass),
+        };
+        let passes = |kernel: Kernel| kernel.passes().iter().copied().filter(is_wanted).map(move |pass| (kernel, pass));
+        Ok(kernels.into_iter().flat_map(passes).collect())
     }
 
     /// `None` leaves the choice to the backend.
@@ -275,8 +243,7 @@ impl Settings {
                 "auto" => chosen.push(None),
                 "all" => chosen.extend(known.iter().map(|&name| Some(name.to_owned()))),
                 name => {
-                    let device = &engine.device().device;
-                    let list = known.join(", ");
+                    let (device, list) = (&engine.device().device, known.join(", "));
                     ensure!(
                         known.contains(&name),
                         "{name:?} is not a variant on {device}: use auto, all or one of {list}"
@@ -286,58 +253,5 @@ impl Settings {
             }
         }
         Ok(chosen)
-    }
-}
-
-impl<'a> Row<'a> {
-    fn new(
-        kernel: Kernel,
-        pass: Pass,
-        options: &'a Options,
-        launches: &'a [KernelTime],
-        timing: Timing,
-        error: f64,
-        device: &DeviceInfo,
-    ) -> Row<'a> {
-        let Timing { median: seconds, spread, .. } = timing;
-        let mut names: Vec<&str> = launches.iter().map(|launch| launch.kernel.as_str()).collect();
-        names.dedup();
-        let traffic = Amount::Bytes(launches.iter().map(|launch| launch.work.bytes).sum());
-        Row {
-            bench: "kernel",
-            kernel,
-            pass: (pass != Pass::Update).then_some(pass),
-            variant: if options.fuse_blocks == Some(true) {
-                "fused"
-            } else {
-                options.variant.as_deref().unwrap_or("auto")
-            },
-            fused: options.fuse_blocks,
-            seconds,
-            spread,
-            rate: match kernel.amount().unwrap_or(traffic) {
-                Amount::Flops(flops) => Rate::Tflops(flops as f64 / seconds / 1e12),
-                Amount::Bytes(bytes) => Rate::Gbps(bytes as f64 / seconds / 1e9),
-            },
-            error,
-            ok: error <= tolerance(device),
-            launches: names,
-        }
-    }
-
-    fn text(&self) -> String {
-        let Row { variant, error, .. } = self;
-        let pass = self.pass.unwrap_or(Pass::Update);
-        let rate = match self.rate {
-            Rate::Tflops(rate) => format!("{rate:8.3} TFLOP/s"),
-            Rate::Gbps(rate) => format!("{rate:8.1} GB/s"),
-        };
-        let microseconds = self.seconds * 1e6;
-        let launches = self.launches.join(" + ");
-        let verdict = if self.ok { "" } else { " WRONG" };
-        let spread = self.spread.map(|share| format!("spread {:.1}%", 100.0 * share)).unwrap_or_default();
-        format!(
-            "  {pass:8}{variant:23}{microseconds:11.1} µs {rate}  {spread:12}  error {error:.1e}{verdict}  {launches}"
-        )
     }
 }

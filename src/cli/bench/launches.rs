@@ -1,23 +1,34 @@
 //! The table of a batch's launches, for `--profile` and `--plan`.
 
-use gcnn::bench::{KernelTime, Pass, Work};
+use gcnn::bench::{Peak, Work};
+use serde::Deserialize;
+use serde_json::Value;
 
+use super::record::{distinct, plain};
 use crate::cli::output::grouped;
 use crate::cli::table::{Table, duration, ratio, rounded};
 
-/// Launches of one kernel in one pass.
+/// Some launches together.
 #[derive(Default)]
 struct Group {
     launches: usize,
     work: Work,
     seconds: f64,
+    /// The time that they would take at the device's peak.
+    least_seconds: f64,
 }
 
 impl Group {
-    fn add(&mut self, launch: &KernelTime) {
-        self.launches += 1;
-        self.work += launch.work;
-        self.seconds += launch.seconds;
+    fn of<'a>(launches: impl Iterator<Item = &'a Value>, peak: Option<Peak>) -> Group {
+        let mut group = Group::default();
+        for launch in launches {
+            let work = Work::deserialize(launch).unwrap_or_default();
+            group.launches += 1;
+            group.work += work;
+            group.seconds += launch["seconds"].as_f64().unwrap_or_default();
+            group.least_seconds += peak.map_or(0.0, |peak| peak.least_seconds(work.flops, work.bytes));
+        }
+        group
     }
 
     fn row(&self, kernel: &str, pass: &str, total_seconds: Option<f64>) -> Vec<String> {
@@ -33,33 +44,29 @@ impl Group {
                 format!("{:.1}%", 100.0 * self.seconds / total),
                 unless_zero(flops, rounded(flops as f64 / self.seconds / 1e12)),
                 unless_zero(bytes, rounded(bytes as f64 / self.seconds / 1e9)),
+                format!("{:.0}%", 100.0 * self.least_seconds / self.seconds),
             ]);
         }
         cells
     }
 }
 
-/// With times, the slowest kernel comes first; without, they are in the order of their first launch.
-pub(super) fn profile_table(launches: &[KernelTime], total_seconds: Option<f64>) -> Table {
-    let mut groups: Vec<((&str, Pass), Group)> = Vec::new();
-    let mut total = Group::default();
-    for launch in launches {
-        let key = (launch.kernel.as_str(), launch.pass);
-        let index = groups.iter().position(|group| group.0 == key).unwrap_or_else(|| {
-            groups.push((key, Group::default()));
-            groups.len() - 1
-        });
-        groups[index].1.add(launch);
-        total.add(launch);
-    }
-    groups.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
+/// One row for each kernel and pass. With a `peak` they have times, and the slowest comes first.
+pub(super) fn profile_table(launches: &Value, peak: Option<Peak>) -> Table {
+    let launches = || launches.as_array().into_iter().flatten();
+    let key = |launch: &Value| ["kernel", "pass"].map(|key| plain(&launch[key]));
+    let group = |name| (Group::of(launches().filter(|launch| key(launch) == name), peak), name);
+    let mut groups: Vec<_> = distinct(launches().map(key)).into_iter().map(group).collect();
+    groups.sort_by(|a, b| b.0.seconds.total_cmp(&a.0.seconds));
     let mut headings = vec!["kernel", "pass", "launches", "GFLOP needed", "issued", "ratio", "MB needed", "issued"];
-    if total_seconds.is_some() {
-        headings.extend(["time", "share", "TFLOP/s", "GB/s"]);
+    if peak.is_some() {
+        headings.extend(["time", "share", "TFLOP/s", "GB/s", "of peak"]);
     }
+    let total = Group::of(launches(), peak);
+    let total_seconds = peak.map(|_| total.seconds);
     let mut table = Table::new(&headings);
-    for ((kernel, pass), group) in groups {
-        table.push(group.row(kernel, &pass.to_string(), total_seconds));
+    for (group, [kernel, pass]) in groups {
+        table.push(group.row(&kernel, &pass, total_seconds));
     }
     table.push(total.row("all", "", total_seconds));
     table

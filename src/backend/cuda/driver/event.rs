@@ -12,6 +12,15 @@ use crate::error::Result;
 pub type Event = Owned<sys::CUevent>;
 
 impl Stream {
+    /// The time that the device spends on what `enqueue` puts on the stream.
+    pub fn seconds_of(self: &Arc<Self>, enqueue: impl FnOnce() -> Result<()>) -> Result<f64> {
+        let (start, end) = (self.event()?, self.event()?);
+        start.record()?;
+        enqueue()?;
+        end.record()?;
+        end.seconds_since(&start)
+    }
+
     pub fn event(self: &Arc<Self>) -> Result<Event> {
         let mut event = null_mut();
         // SAFETY: the pointer is to a live local.

@@ -72,6 +72,12 @@ impl Stream {
         unsafe { driver!(cuMemsetD8Async(range.start, 0, (range.end - range.start) as usize, self.raw)) }
     }
 
+    /// Copies all of `source` after all earlier work, and does not wait.
+    pub fn copy(&self, target: &Memory, source: &Memory) -> Result<()> {
+        // SAFETY: the driver checks both ranges.
+        unsafe { driver!(cuMemcpyDtoDAsync_v2(target.address(), source.address(), source.bytes, self.raw)) }
+    }
+
     pub fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
         let mut pointer = null_mut();
         let mut device_address = 0;

@@ -83,7 +83,7 @@ impl Accesses {
             | Kernel::EmbeddingCatchUp(..)
             | Kernel::SoftmaxLoss(_)
             | Kernel::Transfer(..) => {}
-            Kernel::Exchange(..) | Kernel::DescribeSequences(_) | Kernel::DescribeTargets(_) => {
+            Kernel::Exchange(..) | Kernel::Peak(..) | Kernel::DescribeSequences(_) | Kernel::DescribeTargets(_) => {
                 unreachable!("only operations have these, and they have no branches")
             }
             // These must run alone.

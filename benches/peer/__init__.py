@@ -1,1 +1,0 @@
-"""gcnn's models and kernels in PyTorch, made as fast as PyTorch allows, to be timed beside gcnn."""

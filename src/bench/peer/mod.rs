@@ -1,0 +1,140 @@
+//! Another library at the same work, in a process of its own. The Python files beside this one are its program.
+
+mod assignment;
+mod process;
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+pub use assignment::Assignment;
+use process::Process;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::contest::{Contender, merged, setting};
+use super::{Size, Tokens, median};
+use crate::backend::DeviceInfo;
+use crate::error::{Error, Result};
+
+/// A form is tried for this long, within these counts of runs. Its first may compile it, and is not timed.
+const TRIAL_TIME: Duration = Duration::from_secs(1);
+const TRIAL_RUNS: Range<usize> = 2..100;
+
+/// Who the peer is.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum Library {
+    /// PyTorch, in its fastest form
+    Pytorch,
+    /// ONNX Runtime in int8, which scores batches on the CPU
+    Onnx,
+}
+
+/// How one form did: it has a time, or a reason for having none.
+#[derive(Clone, Debug, Serialize)]
+pub struct Trial {
+    /// Its mode, operator and precision, such as `eager-matmul-f32`.
+    pub form: String,
+    /// Its time, from a few runs.
+    pub seconds: Option<f64>,
+    /// How far its results are from ours.
+    pub error: Option<f64>,
+    /// Why it does not count.
+    pub failure: Option<String>,
+}
+
+/// A library that can be given work.
+pub struct Peer {
+    library: Library,
+    device: DeviceInfo,
+    /// How long any one answer may take.
+    limit: Duration,
+    /// There is none after a fault, until one is needed.
+    process: Option<Process>,
+    /// It gets the same batches as gcnn does.
+    work: Option<(Tokens, Size)>,
+    record: Value,
+}
+
+impl Peer {
+    /// Starts the library on the device that gcnn uses, with as many threads.
+    pub fn start(library: Library, device: &DeviceInfo, limit: Duration) -> Result<Peer> {
+        let process = Some(Process::start(library, device)?);
+        Ok(Peer { library, device: device.clone(), limit, process, work: None, record: Value::Null })
+    }
+
+    /// Tries the forms that match `patterns`, or all, and keeps the fastest whose results agree with ours.
+    pub fn take_on(&mut self, assignment: &Assignment, patterns: &[String], tried: &dyn Fn(&Trial)) -> Result<()> {
+        let listed = self.ask(json!({"call": "forms", "work": assignment.work, "patterns": patterns}), &[])?;
+        let mut trials = Vec::new();
+        for form in Vec::<String>::deserialize(&listed["forms"]).unwrap_or_default() {
+            let outcome = self.open(assignment, &form).and_then(|error| Ok((self.time_briefly()?, error)));
+            let failure = outcome.as_ref().err().map(Error::to_string);
+            let (seconds, error) = outcome.ok().unzip();
+            let trial = Trial { form, seconds, error, failure };
+            tried(&trial);
+            trials.push(trial);
+        }
+
+        let timed = trials.iter().filter_map(|trial| Some((trial.seconds?, trial)));
+        let Some((_, best)) = timed.min_by(|a, b| a.0.total_cmp(&b.0)) else {
+            let reason = trials.first().and_then(|trial| trial.failure.as_deref()).unwrap_or_default();
+            return Err(Error::Invalid(format!("no form of the peer could be timed: {reason}")));
+        };
+        if trials.last().is_some_and(|last| last.form != best.form) {
+            self.open(assignment, &best.form)?;
+        }
+        let own = json!({
+            "implementation": self.library, "library_version": self.process.as_ref().map(Process::version),
+            "form": best.form, "precision": precision_of(&best.form), "kernels": null, "tuning": null,
+            "error": best.error, "forms": trials,
+        });
+        self.record = merged(merged(assignment.case.clone(), setting(&self.device)), own);
+        Ok(())
+    }
+
+    /// Builds a form, and returns how far its results are from ours.
+    fn open(&mut self, assignment: &Assignment, form: &str) -> Result<f64> {
+        self.work = Some((Tokens::new(assignment.vocab_size), assignment.size));
+        let request = json!({"call": "open", "work": assignment.work, "form": form, "check": assignment.check});
+        let results = Vec::<f64>::deserialize(&self.ask(request, &assignment.weights)?["results"]).unwrap_or_default();
+        assignment.error(&results, [precision_of(form), self.device.precision])
+    }
+
+    fn time_briefly(&mut self) -> Result<f64> {
+        self.run()?;
+        let mut times = Vec::new();
+        let start = Instant::now();
+        while times.len() < TRIAL_RUNS.start || (times.len() < TRIAL_RUNS.end && start.elapsed() < TRIAL_TIME) {
+            times.push(self.run()?);
+        }
+        Ok(median(&times))
+    }
+
+    fn ask(&mut self, request: Value, weights: &[Vec<f32>]) -> Result<Value> {
+        let mut process = self.process.take().map_or_else(|| Process::start(self.library, &self.device), Ok)?;
+        // A fault may have broken its CUDA context, so only a process that has answered is kept.
+        let reply = process.ask(&request, weights, self.limit)?;
+        self.process = Some(process);
+        Ok(reply)
+    }
+}
+
+impl Contender for Peer {
+    fn run(&mut self) -> Result<f64> {
+        let (tokens, size) = self.work.as_mut().expect("a peer is timed once it has taken on work");
+        let request = json!({"call": "run", "batch": assignment::as_rows(&tokens.batch(*size), *size)});
+        let reply = self.ask(request, &[])?;
+        self.record["peak_bytes"] = reply["peak_bytes"].clone();
+        reply["seconds"].as_f64().ok_or_else(|| Error::Invalid(format!("the peer gave no time: {reply}")))
+    }
+
+    fn record(&self) -> Value {
+        self.record.clone()
+    }
+}
+
+fn precision_of(form: &str) -> &str {
+    form.rsplit('-').next().unwrap_or_default()
+}
