@@ -100,7 +100,7 @@ fn corpus() -> Scratch {
 }
 
 fn command(scratch: &Scratch, run: &str, flags: &str) -> Command {
-    let cutoffs = if flags.contains("--tied") { "none" } else { "40" };
+    let cutoffs = if flags.contains("--tied") { "20,40" } else { "40" };
     on_gpus(scratch, &format!("train text --out {run} {COMMON} --cutoffs {cutoffs} {flags}"))
 }
 
@@ -226,12 +226,12 @@ fn torchrun_follows_one_rank() {
 
 fn srun_with_one_visible_gpu_each() {
     let scratch = corpus();
-    let flags = format!("{GCNN} --mode sentence --steps 4");
+    let flags = "--layers [(32,3)]*2 --mode sentence --steps 4";
     let [second, first] =
         [1, 0].map(|rank| srun(&scratch, "run", &format!("{flags} --accumulate 2"), rank)).map(finish);
     assert_eq!(second.succeeded().stdout, "");
     assert_two_equal_ranks(first);
-    assert_follows_one_rank(&scratch, "run", &flags);
+    assert_follows_one_rank(&scratch, "run", flags);
 }
 
 /// Giving both ranks the same GPU is a way to make NCCL fail on any machine.
@@ -254,7 +254,7 @@ fn a_rank_without_tokens_takes_part() {
 /// The softmax writes the table's gradient first and the lookup last, so it belongs in the last bucket.
 fn a_tied_embedding_is_summed_once() {
     let scratch = corpus();
-    let flags = "--layers [R(32,2)]*2 --window 16 --tied --cutoffs 20,40 --steps 3";
+    let flags = "--layers [R(32,2)]*2 --window 16 --tied --steps 3";
     assert_two_equal_ranks(train(&scratch, "run", &format!("{flags} --gpus 2 --accumulate 2")));
     assert_follows_one_rank(&scratch, "run", flags);
 }
