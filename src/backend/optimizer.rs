@@ -72,6 +72,13 @@ pub(crate) fn muon_scale(network: &Network, weights: WeightsId) -> f32 {
     0.2 * (weights.outputs().max(weights.row_len()) as f32).sqrt()
 }
 
+/// The operations that orthogonalise a matrix with these sides. Of an iteration's three products, the first two are
+/// symmetric and need only half of their results.
+pub(crate) fn muon_flops(rows: usize, columns: usize) -> u64 {
+    let (short, long) = (rows.min(columns), rows.max(columns));
+    (NEWTON_SCHULZ_ITERATIONS * short * short * (3 * long + short)) as u64
+}
+
 impl fmt::Display for Optimizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

@@ -38,7 +38,7 @@ pub fn contest(contenders: &mut [&mut dyn Contender], budget: Budget) -> Result<
         let rivals =
             (0..records.len()).filter(|&other| other != own && (other == baseline || is_peer(&records[other])));
         let lead = |other: usize| {
-            merged(json!({"over": name(&records[other])}), json!(samples[own].lead_over(&samples[other])))
+            merged(json!({"over": name(&records[other], record)}), json!(samples[own].lead_over(&samples[other])))
         };
         let leads: Vec<Value> = rivals.map(lead).collect();
         if record["implementation"] == OURS { merged(record.clone(), json!({"leads": leads})) } else { record.clone() }
@@ -46,12 +46,13 @@ pub fn contest(contenders: &mut [&mut dyn Contender], budget: Budget) -> Result<
     Ok(records.iter().enumerate().map(with_leads).collect())
 }
 
-/// What tells a contender from the others, such as `lstm-2048 in pytorch` or `avx2 int16`.
-fn name(record: &Value) -> String {
+/// What tells a contender from our `own`, such as `lstm-2048 in pytorch` or `avx2 int16`.
+fn name(record: &Value, own: &Value) -> String {
     let text = |key: &str| record[key].as_str().unwrap_or_default();
     match (text("model"), text("implementation")) {
         ("", OURS) => format!("{} {}", text("variant"), text("precision")),
-        (name, OURS) | ("", name) => name.to_owned(),
+        (model, OURS) => model.to_owned(),
+        (_, library) if record["model"] == own["model"] => library.to_owned(),
         (model, library) => format!("{model} in {library}"),
     }
 }

@@ -149,7 +149,7 @@ impl Model {
         let mut classes = Vec::new();
         visit_cluster(&mut engine, states, 0..states.len(), None, |state, head| {
             let (words, tails) = head.split_at(softmax.head_words);
-            keep_best(&mut best[state], (0..).zip(words.iter().copied()), k, barred);
+            keep_best(&mut best[state], 0, 0.0, words, k, barred);
             classes.push(tails.to_vec());
         })?;
         for (index, tail) in softmax.tails.iter().enumerate() {
@@ -157,8 +157,7 @@ impl Model {
                 |&state: &usize| best[state].get(k - 1).is_none_or(|worst| classes[state][index] > worst.1);
             let needing: Vec<usize> = (0..states.len()).filter(can_matter).collect();
             visit_cluster(&mut engine, states, needing, Some(index), |state, within| {
-                let logprobs = within.iter().map(|logprob| classes[state][index] + logprob);
-                keep_best(&mut best[state], (tail.ids.start as u32..).zip(logprobs), k, barred);
+                keep_best(&mut best[state], tail.ids.start, classes[state][index], within, k, barred);
             })?;
         }
         Ok(best)
@@ -184,17 +183,21 @@ pub(super) fn visit_cluster(
     Ok(())
 }
 
-/// Leaves in `best`, sorted, the `k` best of it and of `others`, whose ids are higher.
-fn keep_best(best: &mut Vec<Candidate>, others: impl Iterator<Item = Candidate>, k: usize, barred: &[u32]) {
-    // Most words fail one comparison with the worst of the best so far.
-    let mut floor = best.get(k - 1).map(|worst| worst.1);
-    for (word, logprob) in others {
-        if floor.is_none_or(|floor| logprob > floor) && barred.binary_search(&word).is_err() {
-            best.push((word, logprob));
-            if best.len() == k.saturating_mul(2) {
-                floor = Some(best.select_nth_unstable_by(k - 1, likelier_first).1.1);
-                best.truncate(k);
-            }
+/// Leaves in `best`, sorted, the `k` best of it and of a cluster whose ids are higher. Those start at `first`, and their
+/// log-probabilities are `class` plus what they have `within` the cluster.
+fn keep_best(best: &mut Vec<Candidate>, first: usize, class: f32, within: &[f32], k: usize, barred: &[u32]) {
+    const GROUP: usize = 32;
+    let mut floor = best.get(k - 1).map_or(f32::NEG_INFINITY, |worst| worst.1);
+    for (first, group) in (first as u32..).step_by(GROUP).zip(within.chunks(GROUP)) {
+        // Most groups have no word above the worst of the best so far. Without a branch, vectors find that out.
+        if !group.iter().fold(false, |has_any, logprob| has_any | (class + logprob > floor)) {
+            continue;
+        }
+        let words = (first..).zip(group.iter().map(|logprob| class + logprob));
+        best.extend(words.filter(|&(word, logprob)| logprob > floor && barred.binary_search(&word).is_err()));
+        if best.len() >= k.saturating_mul(2) {
+            floor = best.select_nth_unstable_by(k - 1, likelier_first).1.1;
+            best.truncate(k);
         }
     }
     best.sort_unstable_by(likelier_first);

@@ -64,7 +64,12 @@ impl Sampler<'_> {
         let most = self.most_candidates();
         for group in waiting.chunks(MOST_ENTRIES.div_ceil(most.unwrap_or(self.model.vocabulary().len()))) {
             let own: Vec<&Carried> = group.iter().map(|&state| states[state]).collect();
-            let allowed = |logprobs: Vec<f32>| (0..).zip(logprobs).filter(|&(word, _)| self.allows(word)).collect();
+            let allowed = |logprobs: Vec<f32>| {
+                let mut words: Vec<Candidate> = (0..).zip(logprobs).collect();
+                let mut barred = self.barred.iter().peekable();
+                words.retain(|(word, _)| barred.next_if_eq(&word).is_none());
+                words
+            };
             let candidates = match most {
                 Some(k) => self.model.top_k_without(&own, k, &self.barred)?,
                 None => self.model.distributions(&own)?.into_iter().map(allowed).collect(),
@@ -84,9 +89,9 @@ impl Sampler<'_> {
             candidates.truncate(most);
         }
         // Greedy sampling has one candidate, which any temperature picks.
-        let temperature = if temperature == 0.0 { 1.0 } else { f64::from(temperature) };
+        let temperature = if temperature == 0.0 { 1.0 } else { temperature };
         if top_p < 1.0 {
-            keep_nucleus(&mut candidates, temperature, f64::from(top_p));
+            return draw_from_nucleus(&candidates, temperature, f64::from(top_p), rng);
         }
         draw(&candidates, temperature, rng)
     }
@@ -123,27 +128,47 @@ impl Sampler<'_> {
 }
 
 /// The function from a candidate to its unnormalised probability, which is 1 for the likeliest.
-fn weight_among(candidates: &[Candidate], temperature: f64) -> impl Fn(&Candidate) -> f64 + use<> {
+fn weight_among(candidates: &[Candidate], temperature: f32) -> impl Fn(&Candidate) -> f64 + use<> {
     let highest = candidates.iter().map(|&(_, logprob)| logprob).fold(f32::NEG_INFINITY, f32::max);
-    move |&(_, logprob)| (f64::from(logprob - highest) / temperature).exp()
+    move |&(_, logprob)| f64::from(((logprob - highest) / temperature).exp())
 }
 
-fn keep_nucleus(candidates: &mut Vec<Candidate>, temperature: f64, top_p: f64) {
+/// Draws as if the candidates were sorted, and cut off once they hold `top_p` of the weight.
+fn draw_from_nucleus(candidates: &[Candidate], temperature: f32, top_p: f64, rng: &mut Rng) -> Candidate {
     let weight = weight_among(candidates, temperature);
-    let total: f64 = candidates.iter().map(&weight).sum();
-    // Words this light hold less than 1 − p together, so they need no sorting.
-    let negligible = (1.0 - top_p) * total / candidates.len() as f64;
-    candidates.retain(|candidate| weight(candidate) >= negligible);
-    candidates.sort_unstable_by(likelier_first);
-    let mut missing = top_p * total;
-    candidates.retain(|candidate| {
-        let is_needed = missing > 0.0;
-        missing -= weight(candidate);
-        is_needed
-    });
+    let mut weighed: Vec<_> = candidates.iter().map(|candidate| (*candidate, weight(candidate))).collect();
+    let total = weight_of(&weighed);
+    // Words this light hold less than 1 − p together, so none of them is in the nucleus.
+    let negligible = (1.0 - top_p) * total / weighed.len() as f64;
+    weighed.retain(|&(_, weight)| weight >= negligible);
+    let nucleus = likeliest_holding(&mut weighed, top_p * total);
+    let point = rng.uniform() * weight_of(nucleus);
+    likeliest_holding(nucleus, point).last().expect("there is a candidate").0
 }
 
-fn draw(candidates: &[Candidate], temperature: f64, rng: &mut Rng) -> Candidate {
+/// Returns the fewest likeliest candidates whose weights reach `wanted`, with the least likely of them last. It halves
+/// the undecided ones again and again, which takes linear time where sorting would not.
+fn likeliest_holding(weighed: &mut [(Candidate, f64)], mut wanted: f64) -> &mut [(Candidate, f64)] {
+    let mut undecided = 0..weighed.len();
+    while undecided.len() > 1 {
+        let half = undecided.len() / 2;
+        let (likelier, ..) = weighed[undecided.clone()].select_nth_unstable_by(half, |a, b| likelier_first(&a.0, &b.0));
+        let held = weight_of(likelier);
+        if held >= wanted {
+            undecided.end = undecided.start + half;
+        } else {
+            wanted -= held;
+            undecided.start += half;
+        }
+    }
+    &mut weighed[..undecided.end]
+}
+
+fn weight_of(weighed: &[(Candidate, f64)]) -> f64 {
+    weighed.iter().map(|(_, weight)| weight).sum()
+}
+
+fn draw(candidates: &[Candidate], temperature: f32, rng: &mut Rng) -> Candidate {
     let weight = weight_among(candidates, temperature);
     let mut total = 0.0;
     let add = |candidate| {

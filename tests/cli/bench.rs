@@ -123,7 +123,7 @@ fn a_report_shows_no_lead_where_the_interval_holds_one() {
     scratch.write("saved.jsonl", format!("\u{feff}{}{}{{\"bench\": 1}}", ours.concat(), theirs.concat()));
     let text = scratch.run("bench report saved.jsonl --out paper").succeeded().stdout;
     assert!(text.contains("no lead (0.90–4.00) over lstm") && !text.contains("3.61"), "{text}");
-    assert!(text.contains("2.50× (2.00–4.00) lstm") && text.contains("1.00–3.00 ms"), "{text}");
+    assert!(text.contains("2.50× (2.00–4.00) over lstm") && text.contains("1.00–3.00 ms"), "{text}");
     let svg = String::from_utf8(scratch.read("paper/latency.svg")).unwrap();
     assert!(svg.matches("<polygon").count() == 2 && svg.contains("A Chip") && !svg.contains("<m>"), "{svg}");
     // The second colour is for a second model.

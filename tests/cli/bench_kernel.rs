@@ -68,7 +68,7 @@ fn the_other_kernels_count_their_own_work() {
     let [row] = bench("lstm --rows 3 --steps 5 --width 24").try_into().unwrap();
     assert_eq!(work(&row, "tflops", 1e12), 2.0 * 15.0 * 96.0 * (32.0 + 24.0));
     let [row] = bench("muon --inputs 40 --width 24").try_into().unwrap();
-    assert_eq!(work(&row, "tflops", 1e12), 5.0 * 2.0 * 24.0 * 24.0 * (40.0 + 24.0 + 40.0));
+    assert_eq!(work(&row, "tflops", 1e12), 5.0 * 24.0 * 24.0 * (40.0 + 24.0 + 2.0 * 40.0));
     assert_eq!(row["launches"], json!(["update_muon"]));
 
     let [row] = bench("update --parameters 50000").try_into().unwrap();

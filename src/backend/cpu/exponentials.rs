@@ -1,7 +1,8 @@
 //! The softmax's arithmetic on one row of logits, a group at a time.
 
+use super::product::arithmetic::Arithmetic;
 use super::product::scratch::Limits;
-use super::row::{Format, RowMut};
+use super::row::RowMut;
 use super::simd::{COARSE_SERIES, FINE_SERIES, LANES, Packet, SUBNORMAL_GUARD, Vector, vectorized};
 
 /// Groups are fixed, so that the sums do not depend on how blocks are cut.
@@ -29,16 +30,16 @@ fn exponentiate_by<V: Vector, const TERMS: usize>(series: [f32; TERMS], logits: 
 
 vectorized! {
     /// Replaces logits with `exp(logit − max)`, and returns the maximum and the sum. Those past `valid` are padding.
-    /// The results are only as exact as activations in `format` are.
-    pub(super) fn exponentiate<V>(format: Format, logits: &mut [Packet], valid: usize) -> [f32; 2] {
+    /// The results are only as exact as the logits of this `arithmetic` are.
+    pub(super) fn exponentiate<V>(arithmetic: Arithmetic, logits: &mut [Packet], valid: usize) -> [f32; 2] {
         if let Some(padding) = logits.as_flattened_mut().get_mut(valid..) {
             padding.fill(f32::NEG_INFINITY);
         }
         // Nearly every group is whole, and at a known length its loops unroll.
-        match (format, logits.len()) {
-            (Format::F32, GROUP_PACKETS) => exponentiate_by::<V, _>(FINE_SERIES, &mut logits[..GROUP_PACKETS]),
-            (Format::Bf16, GROUP_PACKETS) => exponentiate_by::<V, _>(COARSE_SERIES, &mut logits[..GROUP_PACKETS]),
-            (Format::F32 | Format::Bf16, _) => exponentiate_by::<V, _>(FINE_SERIES, logits),
+        match (arithmetic, logits.len()) {
+            (Arithmetic::F32, GROUP_PACKETS) => exponentiate_by::<V, _>(FINE_SERIES, &mut logits[..GROUP_PACKETS]),
+            (_, GROUP_PACKETS) => exponentiate_by::<V, _>(COARSE_SERIES, &mut logits[..GROUP_PACKETS]),
+            _ => exponentiate_by::<V, _>(FINE_SERIES, logits),
         }
     }
 

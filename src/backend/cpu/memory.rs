@@ -216,7 +216,13 @@ impl Matrix<'_> {
     #[inline]
     pub fn prefetch_after(&self, row: usize, packets: Range<usize>) {
         const ROWS_AHEAD: usize = 2;
-        let words = self.words(row + ROWS_AHEAD, packets);
+        self.prefetch(row + ROWS_AHEAD, packets);
+    }
+
+    /// Asks for part of a row, which need not exist.
+    #[inline]
+    pub fn prefetch(&self, row: usize, packets: Range<usize>) {
+        let words = self.words(row, packets);
         for packet in words.start / LANES..words.end.div_ceil(LANES) {
             prefetch(self.memory().start.wrapping_add(packet));
         }

@@ -1,21 +1,27 @@
 //! Muon's orthogonalisation of one matrix, by the products that the layers use and in their arithmetic.
 
+use std::ops::Range;
+
 use super::memory::{Matrix, span};
 use super::pass::Context;
 use super::product::arithmetic::SumLayout;
 use super::product::encode::encode_row;
 use super::product::gemm::{Epilogue, Panels, panel_stride};
+use super::product::grid::Cut;
 use super::product::scratch::Scratch;
 use super::product::toom_cook::Algorithm;
-use super::product::transpose::{finish_panel, transpose_band};
+use super::product::transpose::{finish_panel, transpose_band, transpose_panel};
 use super::product::windows::Windows;
 use super::row::{Format, Row, RowMut, copy};
 use super::simd::{LANES, Packet, packets_for, vectorized};
-use crate::backend::optimizer::{NEWTON_SCHULZ, NEWTON_SCHULZ_ITERATIONS};
+use crate::backend::optimizer::{NEWTON_SCHULZ, NEWTON_SCHULZ_ITERATIONS, muon_flops};
 use crate::backend::profile::Work;
 use crate::error::Result;
 
 const ONE_PRODUCT: Algorithm = Algorithm::Direct { taps: 1 };
+/// A symmetric product takes its rows in bands, each only as far as the diagonal. A band is whole tiles and packets.
+const BAND_UNIT: usize = 48;
+const MOST_BANDS: usize = 8;
 
 /// Which way a product reads its right operand.
 #[derive(Clone, Copy)]
@@ -57,6 +63,7 @@ impl Context<'_> {
         let x = arena.matrix(short, packets_for(long), cores.format)?;
         let gram = arena.matrix(short, packets_for(short), cores.format)?;
         let factor = arena.matrix(short, packets_for(short), cores.format)?;
+        let lower = arena.matrix(short, packets_for(short), Format::F32)?;
         cores.pool.split(short, long, &|rows, _| {
             for row in rows {
                 // SAFETY: tasks have different rows.
@@ -67,15 +74,11 @@ impl Context<'_> {
 
         let [a, b, c] = NEWTON_SCHULZ;
         for _ in 0..NEWTON_SCHULZ_ITERATIONS {
-            // SAFETY: an epilogue has its part of the row to itself, and the operands are other matrices.
-            let keep = |row, first, sums: &mut [Packet]| unsafe { gram.write(isa, row, first, sums) };
-            self.multiply_matrices(&x, Right::Transposed(&x, long), &keep)?;
-            self.multiply_matrices(&gram, Right::Plain(&gram), &|row, first, sums| {
+            self.multiply_symmetric(&x, Right::Transposed(&x, long), [&lower, &gram], &|_, _, _| ())?;
+            self.multiply_symmetric(&gram, Right::Plain(&gram), [&lower, &factor], &|row, first, sums| {
                 blend(isa, sums, c, gram.part(row, span(first, sums.len())), b);
-                // SAFETY: as above.
-                unsafe { factor.write(isa, row, first, sums) };
             })?;
-            self.multiply_matrices(&factor, Right::Plain(&x), &|row, first, sums| {
+            self.multiply_bands(&factor, Right::Plain(&x), [(0..short, x.packets)], &|row, first, sums| {
                 blend(isa, sums, 1.0, x.part(row, span(first, sums.len())), a);
                 // SAFETY: an epilogue has its part of the row to itself, and the product reads panels that were copied.
                 unsafe { x.write(isa, row, first, sums) };
@@ -92,11 +95,57 @@ impl Context<'_> {
                 rest.copy_from_slice(&last[0][..rest.len()]);
             }
         });
-        let flops = (NEWTON_SCHULZ_ITERATIONS * 2 * short * short * (2 * long + short)) as u64;
-        Ok(Work { flops, issued_flops: flops, ..Context::traffic(2 * direction.len()) })
+        let flops = muon_flops(short, long);
+        let below: usize = bands(short).map(|(rows, packets)| rows.len() * packets * LANES).sum();
+        let issued_flops = (NEWTON_SCHULZ_ITERATIONS * 2 * (below * (long + short) + short * short * long)) as u64;
+        Ok(Work { flops, issued_flops, ..Context::traffic(2 * direction.len()) })
     }
 
-    fn multiply_matrices(&self, left: &Matrix, right: Right, epilogue: Epilogue) -> Result<()> {
+    /// Computes the `lower` half of a symmetric product, which `finish` may change, and mirrors it into the `result`.
+    fn multiply_symmetric(
+        &self,
+        left: &Matrix,
+        right: Right,
+        [lower, result]: [&Matrix; 2],
+        finish: Epilogue,
+    ) -> Result<()> {
+        let isa = &self.cores.isa;
+        self.multiply_bands(left, right, bands(left.rows), &|row, first, sums| {
+            finish(row, first, sums);
+            // SAFETY: an epilogue has its part of the row to itself.
+            unsafe { lower.write(isa, row, first, sums) };
+        })?;
+        let rows_of = |packet: usize| packet * LANES..lower.rows.min((packet + 1) * LANES);
+        self.cores.pool.split(lower.packets, LANES * lower.rows, &|own, _| {
+            for packet in own {
+                for row in rows_of(packet) {
+                    // SAFETY: tasks have different rows, and the product has ended.
+                    copy(isa, lower.part(row, 0..packet + 1), unsafe { result.part_mut(row, 0..packet + 1) });
+                }
+                for later in packet + 1..lower.packets {
+                    let [mut square, mut turned] = [[[0.0; LANES]; LANES]; 2];
+                    for (values, row) in square.iter_mut().zip(rows_of(later)) {
+                        values.copy_from_slice(lower.part(row, span(packet, 1)).words);
+                    }
+                    transpose_panel(isa, &square, &mut turned, 1);
+                    for (row, values) in rows_of(packet).zip(turned.chunks(1)) {
+                        // SAFETY: as above.
+                        copy(isa, Row::of(values), unsafe { result.part_mut(row, span(later, 1)) });
+                    }
+                }
+            }
+        });
+        Ok(())
+    }
+
+    /// Computes some bands of the product's rows, each for its first so many packets.
+    fn multiply_bands(
+        &self,
+        left: &Matrix,
+        right: Right,
+        bands: impl IntoIterator<Item = (Range<usize>, usize)>,
+        epilogue: Epilogue,
+    ) -> Result<()> {
         let cores = self.cores;
         let (count, terms) = match right {
             Right::Plain(matrix) => (matrix.packets, matrix.rows),
@@ -109,8 +158,12 @@ impl Context<'_> {
             Right::Transposed(matrix, _) => self.make_panels_of_rows(matrix, &sum, &memory),
         }
         let (packets, stride) = memory.whole();
-        let panels = Panels { packets, count, stride, algorithm: ONE_PRODUCT, sum, bias: None };
-        self.multiply(&panels, &Windows::of_matrix(left), 1, false, epilogue).map(drop)
+        bands.into_iter().try_for_each(|(rows, count)| {
+            let panels = Panels { packets, count, stride, algorithm: ONE_PRODUCT, sum, bias: None };
+            let windows = Windows::of_rows(rows.clone().map(|row| left.row(row)));
+            self.multiply(&panels, &windows, 1, false, &|row, first, sums| epilogue(rows.start + row, first, sums))
+                .map(drop)
+        })
     }
 
     /// Makes each 16 rows of `matrix` the columns of a panel.
@@ -141,6 +194,14 @@ impl Context<'_> {
             }
         });
     }
+}
+
+/// The bands of a symmetric matrix, each with the packets that reach its last row's place on the diagonal.
+fn bands(side: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
+    Cut::new(side, BAND_UNIT, side.next_multiple_of(BAND_UNIT))
+        .refined(MOST_BANDS)
+        .pieces()
+        .map(|rows| (rows.clone(), packets_for(rows.end)))
 }
 
 vectorized! {

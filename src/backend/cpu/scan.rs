@@ -21,6 +21,8 @@ use crate::tape::{Gate, WeightsId};
 const TASK_VALUES: usize = 1 << 13;
 /// The most packets of channels that a task takes. Their working rows stay in the first-level cache.
 const MOST_PACKETS: usize = 32;
+/// The backward pass asks for the row that is this many before its own. Processors do not foresee rows in reverse.
+const ROWS_BEHIND: usize = 4;
 
 /// The packets that some packets of channels take in a row of several `parts`.
 fn spread(packets: &Range<usize>, parts: usize) -> Range<usize> {
@@ -64,7 +66,7 @@ impl<'a> Execution<'a> {
         let state_row = network.weights[weights].taps - 1;
         let kept = self.learn.map(|_| self.matrix(parts * packets_for(width), Format::F32)).transpose()?;
         self.context.timed("scan", &network.weights[weights].name, Pass::Forward, || {
-            self.for_each_chain(width, |segment, packets, scratch| {
+            self.for_each_chain(width, Pass::Forward, |segment, packets, scratch| {
                 let (memory, rest) = scratch.split_at_mut(packets.len());
                 let units = &mut rest[..parts * packets.len()];
                 copy(isa, self.carried(segment, weights, state_row).part(packets.clone()), RowMut::of(memory));
@@ -106,7 +108,7 @@ impl<'a> Execution<'a> {
         let parts = gate.parts();
         let spacing = self.spacing(width, parts + 1);
         self.context.timed("scan", &self.context.network.weights[weights].name, Pass::Dgrad, || {
-            self.for_each_chain(width, |segment, packets, scratch| {
+            self.for_each_chain(width, Pass::Dgrad, |segment, packets, scratch| {
                 let (d_memory, rest) = scratch.split_at_mut(packets.len());
                 let (d_output, rest) = rest.split_at_mut(packets.len());
                 let (d_units, rest) = rest.split_at_mut(parts * packets.len());
@@ -114,6 +116,9 @@ impl<'a> Execution<'a> {
                 let own_spacing = self.spacing(packets.len() * LANES, parts + 1);
                 d_memory.fill([0.0; LANES]);
                 for row in self.batch.segments[segment].rows.clone().rev() {
+                    let soon = row.saturating_sub(ROWS_BEHIND);
+                    units.prefetch(soon, spread(&packets, parts));
+                    self.buffer(input).prefetch(soon, spacing.covering(&packets, parts + 1));
                     let units = units.part(row, spread(&packets, parts));
                     copy(isa, self.buffer(gradient).part(row, packets.clone()), RowMut::of(d_output));
                     gate::backward(isa, gate, units, d_output, RowMut::of(d_units));
@@ -142,8 +147,8 @@ impl<'a> Execution<'a> {
     }
 
     /// Calls `task` for each segment and for some of its packets of channels at a time, with scratch memory. Where there
-    /// are few segments, the threads share the channels.
-    fn for_each_chain(&self, width: usize, task: impl Fn(usize, Range<usize>, &mut [Packet]) + Sync) {
+    /// are few segments, the threads share the channels. The backward pass takes a task's segments last to first.
+    fn for_each_chain(&self, width: usize, pass: Pass, task: impl Fn(usize, Range<usize>, &mut [Packet]) + Sync) {
         let pool = &self.context.cores.pool;
         let segments = self.batch.segments.len();
         let wanted = (self.batch.rows() * width).div_ceil(TASK_VALUES);
@@ -152,7 +157,8 @@ impl<'a> Execution<'a> {
         let bands = pool.threads().min(wanted).div_ceil(runs).clamp(packets.div_ceil(MOST_PACKETS), packets);
         let share = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
         pool.run(runs * bands, &|index, scratch| {
-            for segment in share(segments, index / bands, runs) {
+            let mut own = share(segments, index / bands, runs);
+            while let Some(segment) = if pass == Pass::Forward { own.next() } else { own.next_back() } {
                 task(segment, share(packets, index % bands, bands), scratch);
             }
         });

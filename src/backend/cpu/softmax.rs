@@ -181,7 +181,7 @@ impl Execution<'_> {
                         if let Some(&logit) = logit {
                             summaries.floats_mut(pick, span(logit_at, 1))[0] = logit;
                         }
-                        let summary = exponentiate(isa, cores.format, logits, entries - column);
+                        let summary = exponentiate(isa, cores.arithmetic, logits, entries - column);
                         summaries.floats_mut(pick, span(2 * group, 2)).copy_from_slice(&summary);
                         if let Some(kept) = &kept {
                             kept.write(isa, pick, first, logits);
@@ -257,7 +257,7 @@ pub(super) fn cluster_logprobs(context: &Context, states: &[Carried], tail: Opti
             let summarize = |(group, packets): (usize, &[Packet])| {
                 let copy = &mut [[0.0; LANES]; GROUP_PACKETS][..packets.len()];
                 copy.copy_from_slice(packets);
-                exponentiate(&cores.isa, cores.format, copy, entries - group * GROUP)
+                exponentiate(&cores.isa, cores.arithmetic, copy, entries - group * GROUP)
             };
             let logits = logits.row(row).words;
             let (packets, _) = logits.as_chunks();

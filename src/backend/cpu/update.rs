@@ -2,15 +2,18 @@
 //! normalisation's gradient, clipping, the optimiser's step and repacking, while they are in cache. Between the two,
 //! Muon turns a hidden matrix's gradient into its direction.
 
+use std::cmp::Reverse;
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
+use super::cores::Cores;
 use super::memory::span;
 use super::parameters::ParameterSet;
 use super::pass::Context;
 use super::reduce::{dot, inverse_norm};
 use super::rules::{AdamW, Gradient, adamw, descend, find_direction, nesterov};
 use super::simd::{Isa, LANES, Packet};
-use crate::backend::optimizer::{SMALLEST_DIRECTION, muon_scale};
+use crate::backend::optimizer::{SMALLEST_DIRECTION, muon_flops, muon_scale};
 use crate::backend::profile::{Pass, Work};
 use crate::backend::{Optimizer, Step};
 use crate::error::Result;
@@ -57,6 +60,7 @@ pub(super) fn update(context: &Context, update: &Step, count: u64, loss_is_finit
     if update.clip > 0.0 {
         clip = (f64::from(update.clip) / (norm + 1e-6)).min(1.0) as f32;
     }
+    let mut steppers = Vec::new();
     for (id, parameters) in parameter_sets.iter().enumerate() {
         let adamw_at = |lr| Rule::AdamW(AdamW::new(update, lr, count));
         let (of_matrix, of_vectors) = match update.optimizer {
@@ -67,9 +71,43 @@ pub(super) fn update(context: &Context, update: &Step, count: u64, loss_is_finit
             Optimizer::AdamW => (adamw_at(update.lr), adamw_at(update.lr)),
             Optimizer::Muon => (Rule::Muon(muon_scale(network, id)), adamw_at(update.lr)),
         };
-        Stepper { isa: &cores.isa, parameters, update, clip, of_matrix, of_vectors }.take(context)?;
+        steppers.push(Stepper { isa: &cores.isa, parameters, update, clip, of_matrix, of_vectors });
     }
+    let by_muon: Vec<&Stepper> = steppers.iter().filter(|stepper| matches!(stepper.of_matrix, Rule::Muon(_))).collect();
+    if !by_muon.is_empty() {
+        context.try_timed("update_muon", "", Pass::Update, || orthogonalize_all(context, by_muon))?;
+    }
+    steppers.iter().for_each(|stepper| stepper.take(context));
     Ok((norm, true))
+}
+
+/// A matrix that has more than a thread's share of the work gets all threads. Each of the others gets one, in whose
+/// cache it then stays through its fifteen products.
+fn orthogonalize_all(context: &Context, mut steppers: Vec<&Stepper>) -> Result<Work> {
+    let Context { cores, arena, .. } = *context;
+    let cost =
+        |stepper: &&Stepper| muon_flops(stepper.parameters.weights.outputs(), stepper.parameters.weights.row_len());
+    steppers.sort_by_key(|stepper| Reverse(cost(stepper)));
+    let threads = cores.pool.threads();
+    let share = steppers.iter().map(cost).sum::<u64>() / threads as u64;
+    let (large, small) = steppers.split_at(steppers.partition_point(|stepper| threads == 1 || cost(stepper) > share));
+    let mut works = large.iter().map(|stepper| stepper.orthogonalize(context)).collect::<Vec<_>>();
+
+    let shared = Mutex::new((small.iter(), &mut works));
+    let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
+    cores.pool.run(threads.min(small.len()), &|_, _| match Cores::new(cores.isa, cores.arithmetic, 1, &arena.meter) {
+        Ok(alone) => {
+            for stepper in std::iter::from_fn(|| lock().0.next()) {
+                let work = stepper.orthogonalize(&Context { cores: &alone, ..*context });
+                lock().1.push(work);
+            }
+        }
+        Err(refusal) => lock().1.push(Err(refusal)),
+    });
+    works.into_iter().try_fold(Work::default(), |mut total, work| {
+        total += work?;
+        Ok(total)
+    })
 }
 
 /// Sums `term` over the packets of columns that have a gradient, on all threads and in a fixed order.
@@ -119,19 +157,19 @@ unsafe fn measure(isa: &Isa, parameters: &ParameterSet, packet: usize) -> f64 {
 }
 
 impl Stepper<'_> {
-    fn take(&self, context: &Context) -> Result<()> {
+    /// Replaces the matrix's gradient with Muon's direction.
+    fn orthogonalize(&self, context: &Context) -> Result<Work> {
+        let (parameters, weights) = (self.parameters, &self.parameters.weights);
+        // SAFETY: each packet comes once.
+        let square = sum_over_packets(context, parameters, &|packet| unsafe { self.find_direction(packet) });
+        // SAFETY: that job has ended, and any other has a different matrix.
+        let direction = unsafe { parameters.gradients().part_mut(Field::Matrix, 0..weights.len(Field::Matrix)) };
+        context.orthogonalize(direction, weights.row_len(), (square.sqrt() as f32).max(SMALLEST_DIRECTION))
+    }
+
+    fn take(&self, context: &Context) {
         let parameters = self.parameters;
         let weights = &parameters.weights;
-        if let Rule::Muon(_) = self.of_matrix {
-            context.try_timed("update_muon", &weights.name, Pass::Update, || {
-                // SAFETY: each packet comes once.
-                let square = sum_over_packets(context, parameters, &|packet| unsafe { self.find_direction(packet) });
-                // SAFETY: no job is running.
-                let direction =
-                    unsafe { parameters.gradients().part_mut(Field::Matrix, 0..weights.len(Field::Matrix)) };
-                context.orthogonalize(direction, weights.row_len(), (square.sqrt() as f32).max(SMALLEST_DIRECTION))
-            })?;
-        }
         context.timed("update_step", &weights.name, Pass::Update, || {
             context.cores.pool.split(parameters.output_packets(), LANES * weights.row_len(), &|packets, scratch| {
                 for packet in packets {
@@ -153,7 +191,6 @@ impl Stepper<'_> {
             }
             work
         });
-        Ok(())
     }
 
     /// Calls `piece` with each run of the matrix in one packet of columns, and the mix of its [`Gradient`].

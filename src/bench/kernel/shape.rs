@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::backend::optimizer::NEWTON_SCHULZ_ITERATIONS;
+use crate::backend::optimizer::muon_flops;
 use crate::backend::profile::{KernelTime, Pass};
 use crate::backend::{MAX_BATCH_ROWS, Optimizer, Options};
 use crate::bench::Size;
@@ -132,15 +132,11 @@ impl Kernel {
 
     /// The operations of one pass's products, at true widths and by the direct algorithm.
     pub fn flops(self) -> u64 {
-        let multiply_adds = match self {
-            Kernel::Muon { inputs, width } => {
-                let short = inputs.min(width);
-                NEWTON_SCHULZ_ITERATIONS * short * (2 * self.weights() + short * short)
-            }
+        match self {
+            Kernel::Muon { inputs, width } => muon_flops(width, inputs),
             Kernel::Update { .. } => 0,
-            _ => self.size().tokens() * self.weights(),
-        };
-        2 * multiply_adds as u64
+            _ => 2 * (self.size().tokens() * self.weights()) as u64,
+        }
     }
 
     /// The bytes that it must move, where they do not depend on the number format.

@@ -141,7 +141,7 @@ fn describe_lead(lead: &Value) -> Option<String> {
     let Lead { ratio: factor, interval, verdict } = Lead::deserialize(lead).ok()?;
     let (over, [low, high]) = (plain(&lead["over"]), interval.unwrap_or_default());
     Some(match verdict {
-        Verdict::Faster | Verdict::Slower => format!("{} ({low:.2}–{high:.2}) {over}", ratio(factor)),
+        Verdict::Faster | Verdict::Slower => format!("{} ({low:.2}–{high:.2}) over {over}", ratio(factor)),
         Verdict::Same => format!("no lead ({low:.2}–{high:.2}) over {over}"),
         Verdict::Unknown => format!("too few runs to compare with {over}"),
     })

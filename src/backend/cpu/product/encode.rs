@@ -4,6 +4,8 @@
 //! products of two such stretches then fits 32 bits, whatever they hold. A stretch with an infinity or a NaN gets such
 //! a scale, which every sum that it enters inherits.
 
+use std::ops::Range;
+
 use super::arithmetic::Arithmetic;
 use crate::backend::cpu::row::{Format, Row};
 use crate::backend::cpu::simd::{ByteCode, LANES, Packet, ROUNDER, Vector, vectorized};
@@ -13,6 +15,10 @@ const INT16_LIMIT: f32 = 32_767.0;
 const INT16_NORM: f32 = 46_000.0;
 /// Smaller stretches are scaled as if they reached this, so that their factor stays finite.
 const SMALLEST_MAGNITUDE: f32 = 1e-30;
+/// A stretch whose largest magnitude is in this range has a sum of squares that f32 holds without scaling.
+const SQUARABLE: Range<f32> = 1e-12..1e16;
+/// Sums of squares start here. That is negligible beside such a stretch's, and keeps them from being subnormal.
+const LEAST_SQUARES: f32 = 1e-34;
 
 /// What a product needs of a stretch of integers, besides their words.
 #[derive(Clone, Copy)]
@@ -63,6 +69,20 @@ macro_rules! fill {
     };
 }
 
+/// The largest magnitude of `row` times `factor`, and the sum of its squares. A short row waits for latencies, so both
+/// come from one pass.
+#[inline(always)]
+fn measure<V: Vector>(row: Row, factor: f32) -> (f32, f32) {
+    let mut largest = V::splat(0.0);
+    let mut squares = V::splat(LEAST_SQUARES);
+    for packet in 0..row.packets() {
+        let values = row.load::<V>(packet) * V::splat(factor);
+        largest = largest.max_magnitude(values);
+        squares = values.mul_add(values, squares);
+    }
+    (largest.largest_magnitude(), squares.sum())
+}
+
 #[inline(always)]
 fn encode_row_in<V: Vector>(
     arithmetic: Arithmetic,
@@ -71,13 +91,6 @@ fn encode_row_in<V: Vector>(
     target: &mut [Packet],
     stride: usize,
 ) -> Scaling {
-    let mut largest = V::splat(0.0);
-    if arithmetic.is_scaled() {
-        for packet in 0..row.packets() {
-            largest = largest.max_magnitude(row.load(packet));
-        }
-        largest = V::splat(largest.largest_magnitude());
-    }
     match arithmetic {
         Arithmetic::F32 => {
             fill!(row, target, stride, 1, |values| values.packet());
@@ -88,18 +101,18 @@ fn encode_row_in<V: Vector>(
             Scaling::NONE
         }
         Arithmetic::Int16 => {
-            let factor = factor_to(INT16_LIMIT, largest);
-            let mut squares = V::splat(0.0);
-            for packet in 0..row.packets() {
-                let scaled = row.load::<V>(packet) * factor;
-                squares = scaled.mul_add(scaled, squares);
-            }
-            let factor = within_norm(factor, V::splat(squares.sum()));
+            let (largest, squares) = measure::<V>(row, 1.0);
+            let factor = factor_to(INT16_LIMIT, V::splat(largest));
+            let factor = if SQUARABLE.contains(&largest) {
+                factor.min(V::splat(INT16_NORM / squares.sqrt()))
+            } else {
+                within_norm(factor, V::splat(measure::<V>(row, factor.packet()[0]).1))
+            };
             fill!(row, target, stride, 2, |values| values.mul_add(factor, V::splat(ROUNDER)).low_16_bits());
             Scaling { scale: factor.packet()[0].recip(), total: 0.0 }
         }
         Arithmetic::Int8 => {
-            let factor = factor_to(bytes.limit, largest);
+            let factor = factor_to(bytes.limit, V::splat(measure::<V>(row, 1.0).0));
             let rounder = V::splat(ROUNDER + bytes.offset);
             let mut total = V::splat(0.0);
             fill!(row, target, stride, 4, |values| {

@@ -26,7 +26,7 @@ mod block;
 mod columns;
 pub mod encode;
 pub mod gemm;
-mod grid;
+pub mod grid;
 mod operand;
 pub mod packed;
 pub mod scratch;

@@ -13,6 +13,8 @@ const MAX_TILE_ROWS: usize = 6;
 const UNROLL: usize = 4;
 /// A lone tile on long panels prefetches this many packets ahead of itself, rather than the next group.
 const STREAM_LEAD: usize = 16;
+/// Processors foresee one stream in each page of memory, which holds this many packets.
+const PAGE_PACKETS: usize = 4096 / size_of::<Packet>();
 
 /// Adds the product of `factors` to `block`. A group of panels stays in the first-level cache while all rows pass by it.
 pub fn advance(isa: &Isa, block: &mut Block, factors: &Factors) {
@@ -24,7 +26,9 @@ pub fn advance(isa: &Isa, block: &mut Block, factors: &Factors) {
     // This many tiles have one more row, and come first.
     let taller = factors.rows.len() % tiles;
     let (tall, short) = factors.rows.split_at(taller * (height + 1));
-    let widest = isa.tile.widest(height + usize::from(taller > 0));
+    // A lone tile waits for memory, so it reads panels that share a page one after another.
+    let is_one_stream = tiles == 1 && factors.arithmetic.is_scaled() && 2 * factors.panel_stride <= PAGE_PACKETS;
+    let widest = if is_one_stream { 1 } else { isa.tile.widest(height + usize::from(taller > 0)) };
     // By the end of the last tile, the next group has been prefetched.
     let pace = (UNROLL * size_of::<Packet>()).div_ceil(tiles);
     let mut packet = 0;

@@ -136,11 +136,8 @@ impl Task<'_> {
     fn run(&self, panels: &Panels, packets: Range<usize>, mut scratch: Scratch) {
         let cores = self.context.cores;
         let weights = &self.parameters.weights;
-        if weights.biased && packets.start == 0 {
-            self.bias_gradient(scratch.sums);
-        }
         let stride = stride_for(panels.sum.row_packets());
-        self.transpose_gradient(&panels.sum, stride, &mut scratch);
+        self.transpose_gradient(&panels.sum, stride, weights.biased && packets.start == 0, &mut scratch);
         let Scratch { sums, mixed, transposed, .. } = scratch;
 
         // These are the block's rows that are not padding, each with its output.
@@ -185,35 +182,34 @@ impl Task<'_> {
         self.columns.start / LANES..self.columns.end / LANES
     }
 
-    fn bias_gradient(&self, scratch: &mut [Packet]) {
+    /// Makes each of the task's columns of the gradient a row of `scratch.transposed`, point by point. The biases'
+    /// gradient is the sum of each column, which it takes while a stretch is in cache.
+    fn transpose_gradient(&self, sum: &SumLayout, stride: usize, has_biases: bool, scratch: &mut Scratch) {
         let cores = self.context.cores;
-        let sums = &mut scratch[..self.packets().len()];
-        sums.fill([0.0; LANES]);
-        for window in self.chunk.clone() {
-            for &words in self.gradient.sources_of(window, self.parameters.algorithm.outputs()) {
-                add_row(&cores.isa, sums, Row { words, format: cores.format }.part(self.packets()));
+        let algorithm = self.parameters.algorithm;
+        let own = self.packets();
+        // A scale needs its whole stretch, of which the scratch holds one for each point.
+        let (cut, at_once) = match sum.arithmetic.is_scaled() {
+            true => (*sum, MAX_POINTS / algorithm.gradient_mix().outputs),
+            false => (sum.in_squares(), own.len()),
+        };
+        scratch.sums[..own.len()].fill([0.0; LANES]);
+        for stretch in cut.stretches() {
+            for piece in Cut::new(own.len(), 1, at_once).pieces() {
+                self.transpose_piece(sum, &stretch, span(own.start + piece.start, piece.len()), stride, scratch);
             }
-        }
-        for (packet, sums) in self.packets().zip(sums.chunks(1)) {
-            self.store(Field::Bias, self.parameters.outputs_in(packet), sums);
-        }
-    }
-
-    /// Makes each of the task's columns of the gradient a row of `scratch.transposed`, point by point.
-    fn transpose_gradient(&self, sum: &SumLayout, stride: usize, scratch: &mut Scratch) {
-        if sum.arithmetic.is_scaled() {
-            // A scale needs its whole stretch, of which the scratch holds one for each point.
-            let at_once = MAX_POINTS / self.parameters.algorithm.gradient_mix().outputs;
-            for stretch in sum.stretches() {
-                for piece in Cut::new(self.packets().len(), 1, at_once).pieces() {
-                    let packets = span(self.packets().start + piece.start, piece.len());
-                    self.transpose_piece(sum, &stretch, packets, stride, scratch);
+            for term in stretch.terms.filter(|_| has_biases) {
+                for &words in self.gradient.sources_of(self.chunk.start + term, algorithm.outputs()) {
+                    add_row(
+                        &cores.isa,
+                        &mut scratch.sums[..own.len()],
+                        Row { words, format: cores.format }.part(own.clone()),
+                    );
                 }
             }
-        } else {
-            for stretch in sum.in_squares().stretches() {
-                self.transpose_piece(sum, &stretch, self.packets(), stride, scratch);
-            }
+        }
+        for (packet, sums) in own.zip(scratch.sums.chunks(1)).filter(|_| has_biases) {
+            self.store(Field::Bias, self.parameters.outputs_in(packet), sums);
         }
     }
 

@@ -23,7 +23,7 @@ const EXPONENT_ROUNDER: f32 = ROUNDER + 127.0;
 #[expect(clippy::approx_constant, reason = "a fitted coefficient, which is only near ln 2")]
 pub(in crate::backend::cpu) const FINE_SERIES: [f32; 6] =
     [0.001_326_473_5, 0.009_671_518, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
-/// Its error is 1e-4, which is a fortieth of bf16's rounding.
+/// Its error is 1e-4, which is less than that of a product in int16.
 pub(in crate::backend::cpu) const COARSE_SERIES: [f32; 4] = [0.055_008_743, 0.242_211_13, 0.693_282_96, 1.0];
 
 /// A [`Packet`] in registers. Only `vectorized!` names an implementation, and only after detecting its instructions.
