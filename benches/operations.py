@@ -4,12 +4,12 @@ python benches/operations.py --widths 128,512 --forms eager,compiled
 """
 
 import argparse
-import resource
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,12 +112,17 @@ def compare(operation: str, width: int, options: Any) -> str:
     return f"{operation:9}{width:5}: {1e3 * own:9.3f} ms, {leads}"
 
 
+def peak_kilobytes() -> int:
+    """`getrusage` would start from the peak of the process that began this one."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def added_megabytes(side: int, width: int, tokens: int) -> float:
     """How far one pass of the loss raises a new process's peak, the weight's gradient included."""
     *functions, leaves = contenders("loss", width, tokens, "cpu")
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_kilobytes()
     both_passes(functions[side], leaves)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
+    return (peak_kilobytes() - before) / 1e3
 
 
 def main() -> None:

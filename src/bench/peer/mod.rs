@@ -3,8 +3,7 @@
 mod assignment;
 mod process;
 
-use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use assignment::Assignment;
 use process::Process;
@@ -12,13 +11,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::contest::{Contender, merged, setting};
-use super::{Size, Tokens, median};
+use super::{Budget, Size, Tokens};
 use crate::backend::DeviceInfo;
 use crate::error::{Error, Result};
 
-/// A form is tried for this long, within these counts of runs. Its first may compile it, and is not timed.
-const TRIAL_TIME: Duration = Duration::from_secs(1);
-const TRIAL_RUNS: Range<usize> = 2..100;
+/// A form is tried at least twice, for this share of the time that the winner gets.
+const TRIAL_SHARE: f64 = 0.5;
+const MOST_TRIAL_RUNS: usize = 200;
 
 /// Who the peer is.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -38,6 +37,8 @@ pub struct Trial {
     pub form: String,
     /// Its time, from a few runs.
     pub seconds: Option<f64>,
+    /// Its time over ours, in the same turns.
+    pub ratio: Option<f64>,
     /// How far its results are from ours.
     pub error: Option<f64>,
     /// Why it does not count.
@@ -50,6 +51,7 @@ pub struct Peer {
     device: DeviceInfo,
     /// How long any one answer may take.
     limit: Duration,
+    budget: Budget,
     /// There is none after a fault, until one is needed.
     process: Option<Process>,
     /// It gets the same batches as gcnn does.
@@ -59,30 +61,38 @@ pub struct Peer {
 
 impl Peer {
     /// Starts the library on the device that gcnn uses, with as many threads.
-    pub fn start(library: Library, device: &DeviceInfo, limit: Duration) -> Result<Peer> {
+    pub fn start(library: Library, device: &DeviceInfo, budget: Budget, limit: Duration) -> Result<Peer> {
         let process = Some(Process::start(library, device)?);
-        Ok(Peer { library, device: device.clone(), limit, process, work: None, record: Value::Null })
+        Ok(Peer { library, device: device.clone(), limit, budget, process, work: None, record: Value::Null })
     }
 
     /// Tries the forms that match `patterns`, or all, and keeps the fastest whose results agree with ours.
-    pub fn take_on(&mut self, assignment: &Assignment, patterns: &[String], tried: &dyn Fn(&Trial)) -> Result<()> {
+    ///
+    /// Forms are built one at a time, and the machine's speed may change meanwhile. So each takes turns with `ours`.
+    pub fn take_on(
+        &mut self,
+        assignment: &Assignment,
+        patterns: &[String],
+        ours: &mut dyn Contender,
+        tried: &dyn Fn(&Trial),
+    ) -> Result<()> {
         let listed = self.ask(json!({"call": "forms", "work": assignment.work, "patterns": patterns}), &[])?;
         let mut trials = Vec::new();
         for form in Vec::<String>::deserialize(&listed["forms"]).unwrap_or_default() {
-            let outcome = self.open(assignment, &form).and_then(|error| Ok((self.time_briefly()?, error)));
-            let failure = outcome.as_ref().err().map(Error::to_string);
-            let (seconds, error) = outcome.ok().unzip();
-            let trial = Trial { form, seconds, error, failure };
+            let mut trial = Trial { form, seconds: None, ratio: None, error: None, failure: None };
+            trial.failure = self.try_form(assignment, ours, &mut trial).err().map(|error| error.to_string());
             tried(&trial);
             trials.push(trial);
         }
 
-        let timed = trials.iter().filter_map(|trial| Some((trial.seconds?, trial)));
+        let timed = trials.iter().filter_map(|trial| Some((trial.ratio?, trial)));
         let Some((_, best)) = timed.min_by(|a, b| a.0.total_cmp(&b.0)) else {
             let reason = trials.first().and_then(|trial| trial.failure.as_deref()).unwrap_or_default();
             return Err(Error::Invalid(format!("no form of the peer could be timed: {reason}")));
         };
         if trials.last().is_some_and(|last| last.form != best.form) {
+            // The other forms have fragmented this process's heap, which could slow the winner.
+            self.process = None;
             self.open(assignment, &best.form)?;
         }
         let own = json!({
@@ -102,14 +112,15 @@ impl Peer {
         assignment.error(&results, [precision_of(form), self.device.precision])
     }
 
-    fn time_briefly(&mut self) -> Result<f64> {
-        self.run()?;
-        let mut times = Vec::new();
-        let start = Instant::now();
-        while times.len() < TRIAL_RUNS.start || (times.len() < TRIAL_RUNS.end && start.elapsed() < TRIAL_TIME) {
-            times.push(self.run()?);
-        }
-        Ok(median(&times))
+    fn try_form(&mut self, assignment: &Assignment, ours: &mut dyn Contender, trial: &mut Trial) -> Result<()> {
+        trial.error = Some(self.open(assignment, &trial.form)?);
+        let fitting = (TRIAL_SHARE * self.budget.seconds / self.run()?) as usize;
+        let repeats = self.budget.repeats.unwrap_or(fitting).clamp(2, MOST_TRIAL_RUNS);
+        let budget = Budget { warmup: Some(0), repeats: Some(repeats), seconds: 0.0 };
+        let samples = budget.take_turns(2, |index| if index == 0 { ours.run() } else { self.run() })?;
+        trial.seconds = Some(samples[1].timing().seconds);
+        trial.ratio = Some(samples[0].lead_over(&samples[1]).ratio);
+        Ok(())
     }
 
     fn ask(&mut self, request: Value, weights: &[Vec<f32>]) -> Result<Value> {

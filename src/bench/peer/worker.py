@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._dynamo.utils import counters
 
 from . import kernels
 from .batch import Ids
@@ -73,7 +74,11 @@ class Worker:
 
     def run(self, batch: Batch) -> Message:
         assert self.timed
+        graphs = counters["stats"]["unique_graphs"]
         seconds = self.timed(*arrays(batch))
+        # A batch with new sizes of tails may need another compilation, which is no part of its time.
+        if counters["stats"]["unique_graphs"] != graphs:
+            seconds = self.timed(*arrays(batch))
         return {"seconds": seconds, "peak_bytes": max(peak_bytes(self.device) - self.idle_bytes, 0) or None}
 
     def build(self, setup: Setup, stored: Weights) -> Callable[[Ids, Ids], Tensor]:

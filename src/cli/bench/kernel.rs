@@ -153,7 +153,7 @@ pub(super) fn run(mut args: Args, output: &mut Output) -> Result<()> {
             rig.graph_launches = usize::from(!args.once);
         }
         let Some(first) = rigs.first_mut() else { return Ok(()) };
-        measuring.assign(&mut peers, || first.assignment())?;
+        measuring.assign(&mut peers, first, Rig::assignment)?;
         let records = measuring.time(&mut rigs, &mut peers)?;
         measuring.add(records)
     };

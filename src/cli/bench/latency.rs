@@ -86,7 +86,7 @@ pub(super) fn run(args: Args, output: &mut Output) -> Result<()> {
             let names =
                 json!({"bench": "latency", "model": subject.name, "case": case, "paper": case.published(subject)});
             let mut job = Job::new(model, workload, size, names);
-            measuring.assign(peers, || job.assignment())?;
+            measuring.assign(peers, &mut job, Job::assignment)?;
             jobs.push(job);
             all_peers.extend(peers);
         }

@@ -58,6 +58,11 @@ impl<'a> Measuring<'a> {
         Ok(Measuring { args, output, records: Vec::new() })
     }
 
+    fn budget(&self) -> Budget {
+        let MeasuringArgs { warmup, repeats, seconds, .. } = *self.args;
+        Budget { warmup, repeats, seconds }
+    }
+
     pub fn peak_seconds(&self) -> f64 {
         if self.args.repeats == Some(1) { 0.0 } else { PEAK_SECONDS.min(self.args.seconds) }
     }
@@ -65,19 +70,24 @@ impl<'a> Measuring<'a> {
     /// Starts each library of `--beside`, for one model or kernel at a time.
     pub fn start_peers(&self, device: &DeviceInfo) -> Result<Vec<Peer>> {
         let limit = Duration::from_secs_f64(self.args.form_limit);
-        self.args.beside.iter().map(|&library| Peer::start(library, device, limit)).collect()
+        self.args.beside.iter().map(|&library| Peer::start(library, device, self.budget(), limit)).collect()
     }
 
-    /// Has each peer find its fastest form for some work, which is only described if there is a peer.
-    pub fn assign(&self, peers: &mut [Peer], describe: impl FnOnce() -> Result<Assignment>) -> Result<()> {
+    /// Has each peer find its fastest form for the work of `ours`, which is only described if there is a peer.
+    pub fn assign<C: Contender>(
+        &self,
+        peers: &mut [Peer],
+        ours: &mut C,
+        describe: fn(&mut C) -> Result<Assignment>,
+    ) -> Result<()> {
         if peers.is_empty() {
             return Ok(());
         }
-        let assignment = describe()?;
+        let assignment = describe(ours)?;
         let tell = |Trial { form, seconds, failure, .. }: &Trial| {
             note(format_args!("peer, {form}: {}", seconds.map(duration).or(failure.clone()).unwrap_or_default()));
         };
-        peers.iter_mut().try_for_each(|peer| peer.take_on(&assignment, &self.args.forms, &tell))
+        peers.iter_mut().try_for_each(|peer| peer.take_on(&assignment, &self.args.forms, ours, &tell))
     }
 
     /// Times our contenders in turns with the peers. The records come in that order.
@@ -86,10 +96,9 @@ impl<'a> Measuring<'a> {
         ours: &mut [impl Contender],
         peers: impl IntoIterator<Item = &'p mut Peer>,
     ) -> Result<Vec<Value>> {
-        let MeasuringArgs { warmup, repeats, seconds, .. } = *self.args;
         let mut all: Vec<&mut dyn Contender> = ours.iter_mut().map(|own| own as _).collect();
         all.extend(peers.into_iter().map(|peer| peer as &mut dyn Contender));
-        contest(&mut all, Budget { warmup, repeats, seconds })
+        contest(&mut all, self.budget())
     }
 
     /// Keeps records for the report. With `--json` it prints them now, so that a later failure loses none.

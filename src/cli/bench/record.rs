@@ -93,6 +93,8 @@ pub(super) fn describe_contender(record: &Value) -> String {
     let keys: &[&str] = match record["implementation"] == OURS {
         true if is_forced => &["implementation", "variant", "precision"],
         true => &["implementation", "precision"],
+        // The names of its forms start with its own.
+        false if record["implementation"] == "onnx" => &["form"],
         false => &["implementation", "form"],
     };
     joined(keys.iter().map(|key| plain(&record[key])), " ")

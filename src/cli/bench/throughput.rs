@@ -96,7 +96,7 @@ fn run(workload: Workload, subject: Subject, args: Args, output: &mut Output) ->
 
     let mut peers = measuring.start_peers(&device)?;
     let mut job = Job::new(&mut model, workload, size, names);
-    measuring.assign(&mut peers, || job.assignment())?;
+    measuring.assign(&mut peers, &mut job, Job::assignment)?;
     let mut records = measuring.time(std::slice::from_mut(&mut job), &mut peers)?;
     drop(peers);
 
