@@ -35,6 +35,16 @@ struct alignas(16) Runs {
     Run of[2];
 
     DEVICE Runs then(const Runs& later) const { return {of[0].then(later.of[0]), of[1].then(later.of[1])}; }
+
+    // As one vector. The compiler would move the fields apart, and lanes would then meet in the same banks.
+    DEVICE void store(Runs& shared) const {
+        store_shared(__cvta_generic_to_shared(&shared), make_float4(of[0].lost, of[0].sum, of[1].lost, of[1].sum));
+    }
+
+    static DEVICE Runs load(const Runs& shared) {
+        const float4 four = load_shared(__cvta_generic_to_shared(&shared));
+        return {{{four.x, four.y}, {four.z, four.w}}};
+    }
 };
 
 // A block's place in the scan, whose order is that of the rows or, Backward, the reverse.
@@ -73,16 +83,16 @@ public:
         const int warp = warp_index();
         const int lane = lane_index();
         auto compose = [&](Runs total, int first, int end) {
-            for (int i = first; i < end; i++) total = total.then(runs[i][lane]);
+            for (int i = first; i < end; i++) total = total.then(Runs::load(runs[i][lane]));
             return total;
         };
         const bool publishes = warp == WARPS - 1 && reaches(turn, turn + 1);
         const bool includes_all = turn % LOOK_BACK == 0;
 
-        runs[WARPS + warp][lane] = own;
+        own.store(runs[WARPS + warp][lane]);
         __syncthreads();
         if (publishes && !includes_all) publish(compose({}, WARPS, 2 * WARPS));
-        runs[warp][lane] = look_back(warp);
+        look_back(warp).store(runs[warp][lane]);
         __syncthreads();
         const Runs before = compose({}, 0, WARPS + warp);
         if (publishes && includes_all) publish(before.then(own));
