@@ -179,3 +179,27 @@ fn draw(candidates: &[Candidate], temperature: f32, rng: &mut Rng) -> Candidate 
     let point = rng.uniform() * total;
     candidates[bounds.partition_point(|&bound| bound <= point).min(candidates.len() - 1)]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_likeliest_are_those_that_sorting_gives() {
+        let mut rng = Rng::new(1);
+        for count in 1..80 {
+            // Whole weights have exact sums, and many ties.
+            let weights = (0..count).map(|word| (word, 1 + rng.below(9)));
+            let mut weighed: Vec<_> = weights.map(|(word, weight)| ((word, weight as f32), weight as f64)).collect();
+            let mut sorted = weighed.clone();
+            sorted.sort_by(|a, b| likelier_first(&a.0, &b.0));
+            let wanted = rng.below(weight_of(&sorted) as u64 + 1) as f64;
+            let needed = (1..=sorted.len()).find(|&end| weight_of(&sorted[..end]) >= wanted).unwrap();
+
+            let found = likeliest_holding(&mut weighed, wanted);
+            assert_eq!(found.last(), Some(&sorted[needed - 1]));
+            found.sort_by(|a, b| likelier_first(&a.0, &b.0));
+            assert_eq!(found, &sorted[..needed]);
+        }
+    }
+}

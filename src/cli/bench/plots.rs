@@ -54,22 +54,7 @@ pub(super) fn roofline(records: &[Value]) -> Chart {
 
     let intensities = || shown.iter().filter_map(|record| intensity(record));
     let (least, most) = (intensities().fold(f64::MAX, f64::min), intensities().fold(0.0, f64::max));
-    for (dash, precision) in distinct(shown.iter().filter(|own| own["peak"].is_object()).map(|own| &own["precision"]))
-        .into_iter()
-        .enumerate()
-    {
-        let mut peaks = shown.iter().filter(|own| own["precision"] == *precision);
-        let Some(Peak { flops_per_second, bytes_per_second }) =
-            peaks.find_map(|own| Peak::deserialize(&own["peak"]).ok())
-        else {
-            continue;
-        };
-        let ridge = flops_per_second / bytes_per_second;
-        let roof = [least.min(ridge) / 2.0, ridge, most.max(ridge) * 2.0];
-        let points = roof.map(|x| (x, flops_per_second.min(x * bytes_per_second) / 1e12)).to_vec();
-        let label = format!("the limit in {}", plain(precision));
-        curves.push(Curve { label, points, colour: Some(ROOF_COLOUR), dash, ..Curve::default() });
-    }
+    curves.extend(roofs(&shown, [least, most]));
 
     let sizes = distinct(shown.iter().map(|record| subject(record))).into_iter().map(|name| {
         let own: Vec<&Value> = shown.iter().copied().filter(|record| subject(record) == name).collect();
@@ -82,6 +67,22 @@ pub(super) fn roofline(records: &[Value]) -> Chart {
         caption: [settings(&shown)].into_iter().chain(sizes).chain([BANDS.into()]).collect(),
         curves,
     }
+}
+
+/// The device's limit in each precision, over a little more than this range of intensities.
+fn roofs(records: &[&Value], [least, most]: [f64; 2]) -> Vec<Curve> {
+    let mut curves: Vec<Curve> = Vec::new();
+    for record in records {
+        let label = format!("the limit in {}", plain(&record["precision"]));
+        let Ok(Peak { flops_per_second, bytes_per_second }) = Peak::deserialize(&record["peak"]) else { continue };
+        if curves.iter().all(|curve| curve.label != label) {
+            let ridge = flops_per_second / bytes_per_second;
+            let corners = [least.min(ridge) / 2.0, ridge, most.max(ridge) * 2.0];
+            let points = corners.map(|x| (x, flops_per_second.min(x * bytes_per_second) / 1e12)).to_vec();
+            curves.push(Curve { label, points, colour: Some(ROOF_COLOUR), dash: curves.len(), ..Curve::default() });
+        }
+    }
+    curves
 }
 
 /// One curve for each subject and implementation. `y` turns a time into a height.
@@ -124,5 +125,7 @@ fn curves(
 }
 
 fn settings(records: &[&Value]) -> String {
-    joined(distinct(records.iter().map(|record| describe_setting(record))), "; ") + "."
+    let forms = joined(distinct(records.iter().map(|record| plain(&record["form"]))), ", ");
+    let forms = (!forms.is_empty()).then(|| format!("the peer's fastest forms were {forms}"));
+    joined(distinct(records.iter().map(|record| describe_setting(record))).into_iter().chain(forms), "; ") + "."
 }
