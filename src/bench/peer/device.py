@@ -21,6 +21,8 @@ def open_device(name: str, threads: int) -> torch.device:
     """Makes the process-wide settings."""
     device = torch.device(name)
     torch.set_num_threads(threads)
+    # Otherwise the compiler's cache would serve code that was made for another number of threads.
+    torch._inductor.config.cpp.threads = threads
     torch.set_flush_denormal(True)
     torch.backends.cudnn.benchmark = True
     # Each model and batch shape is compiled on its own.
