@@ -45,12 +45,12 @@ pub struct Rig {
     /// The engine that runs the network.
     pub engine: Engine,
     /// The launches that make up the pass.
-    pub launches: Vec<KernelTime>,
+    launches: Vec<KernelTime>,
     /// How often a GPU repeats them in one run. With 0 it launches them once, for a profiler.
     pub graph_launches: usize,
     other_layers: Vec<u64>,
-    /// What is known besides the time: the result's error, and the device's limits.
-    findings: Value,
+    /// The result's error and the device's limits, once it has been checked.
+    findings: Option<(f64, Peak)>,
 }
 
 impl Rig {
@@ -65,7 +65,7 @@ impl Rig {
             launches: Vec::new(),
             graph_launches: 1,
             other_layers: Vec::new(),
-            findings: json!({}),
+            findings: None,
         };
         if rig.engine.card().is_none() {
             let bytes = MOST_OTHER_BYTES.min(OTHER_LAYERS * size_of::<f32>() * kernel.weights());
@@ -98,9 +98,12 @@ impl Rig {
             }
         }
         .error(expected);
-        let ok = error <= tolerance(self.engine.device());
-        self.findings = json!({"error": error, "ok": ok, "peak": peak});
-        Ok(ok)
+        self.findings = Some((error, peak));
+        Ok(self.is_rounding(error))
+    }
+
+    fn is_rounding(&self, error: f64) -> bool {
+        error <= tolerance(self.engine.device())
     }
 
     /// The results that `pass` must have, at a cost that does not grow with the rows.
@@ -169,13 +172,10 @@ impl Contender for Rig {
         names.dedup();
         let traffic = self.launches.iter().map(|launch| launch.work.bytes).sum();
         let bytes = self.kernel.bytes().unwrap_or(traffic);
-        let peak = serde_json::from_value(self.findings["peak"].clone()).ok();
-        let parts = [
-            setting(self.engine.device()),
-            json!({"bytes": bytes, "launches": names}),
-            self.findings.clone(),
-            json!(peak.map(|peak| limits(peak, [(self.kernel.flops(), bytes)]))),
-        ];
+        let findings = self.findings.map(|(error, peak)| {
+            merged(json!({"error": error, "ok": self.is_rounding(error)}), limits(peak, [(self.kernel.flops(), bytes)]))
+        });
+        let parts = [setting(self.engine.device()), json!({"bytes": bytes, "launches": names}), json!(findings)];
         parts.into_iter().fold(self.kernel.case(self.pass, &self.options), merged)
     }
 }

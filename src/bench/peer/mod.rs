@@ -54,7 +54,7 @@ pub struct Peer {
     budget: Budget,
     /// There is none after a fault, until one is needed.
     process: Option<Process>,
-    /// It gets the same batches as gcnn does.
+    /// Its batches are drawn as gcnn's are.
     work: Option<(Tokens, Size)>,
     record: Value,
 }

@@ -185,7 +185,6 @@ impl Task<'_> {
     /// Makes each of the task's columns of the gradient a row of `scratch.transposed`, point by point. The biases'
     /// gradient is the sum of each column, which it takes while a stretch is in cache.
     fn transpose_gradient(&self, sum: &SumLayout, stride: usize, has_biases: bool, scratch: &mut Scratch) {
-        let cores = self.context.cores;
         let algorithm = self.parameters.algorithm;
         let own = self.packets();
         // A scale needs its whole stretch, of which the scratch holds one for each point.
@@ -198,18 +197,23 @@ impl Task<'_> {
             for piece in Cut::new(own.len(), 1, at_once).pieces() {
                 self.transpose_piece(sum, &stretch, span(own.start + piece.start, piece.len()), stride, scratch);
             }
-            for term in stretch.terms.filter(|_| has_biases) {
-                for &words in self.gradient.sources_of(self.chunk.start + term, algorithm.outputs()) {
-                    add_row(
-                        &cores.isa,
-                        &mut scratch.sums[..own.len()],
-                        Row { words, format: cores.format }.part(own.clone()),
-                    );
-                }
+            if has_biases {
+                self.add_rows(&stretch, scratch.sums);
             }
         }
         for (packet, sums) in own.zip(scratch.sums.chunks(1)).filter(|_| has_biases) {
             self.store(Field::Bias, self.parameters.outputs_in(packet), sums);
+        }
+    }
+
+    /// Adds the task's columns of each row of a `stretch` to the first of `sums`.
+    fn add_rows(&self, stretch: &Stretch, sums: &mut [Packet]) {
+        let cores = self.context.cores;
+        let sums = &mut sums[..self.packets().len()];
+        for term in stretch.terms.clone() {
+            for &words in self.gradient.sources_of(self.chunk.start + term, self.parameters.algorithm.outputs()) {
+                add_row(&cores.isa, sums, Row { words, format: cores.format }.part(self.packets()));
+            }
         }
     }
 
